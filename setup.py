@@ -1,0 +1,37 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+SOURCE = (ROOT / "tf_mixed" / "__init__.py").read_text(encoding="utf-8")
+PLOT = ["matplotlib>=3.8"]
+DEMO = ["scikit-learn>=1.4"]
+
+setup(
+    name="tf-mixed",
+    version=re.search(r'__version__ = "(.+)"', SOURCE)[1],
+    description="Safe float16 training for TensorFlow and Keras 3, on one GPU or a cluster",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11",
+    packages=find_packages(include=["tf_mixed", "tf_mixed.*"]),
+    package_data={"tf_mixed": ["py.typed"]},
+    install_requires=["tensorflow>=2.20", "keras>=3.11", "numpy", "rich"],
+    extras_require={
+        "plot": PLOT,
+        "demo": DEMO,
+        "test": [
+            *PLOT,
+            *DEMO,
+            *("hypothesis", "jax", "mypy", "pytest", "pytest-xdist", "ruff", "tensorboard"),
+        ],
+    },
+    entry_points={"console_scripts": ["tf-mixed = tf_mixed.cli:main"]},
+    classifiers=[
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
+)

@@ -1,0 +1,90 @@
+"""Helpers that many tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tf_mixed
+
+ROOT = Path(__file__).parent.parent
+Adaptive, Dynamic = tf_mixed.AdaptiveLossScaleOptimizer, tf_mixed.DynamicLossScaleOptimizer
+Stock = keras.optimizers.LossScaleOptimizer
+
+
+def Fixed(inner, initial_scale=2.0**15, dynamic_growth_steps=None):
+    return tf_mixed.FixedLossScaleOptimizer(inner, initial_scale)
+
+
+WRAPPERS = {"adaptive": Adaptive, "dynamic": Dynamic, "fixed": Fixed}
+
+
+class Recorder(keras.Optimizer):
+    """Keeps the gradients that it is given, and leaves the weights alone."""
+
+    def __init__(self, **kwargs):
+        super().__init__(learning_rate=1.0)
+
+    def build(self, variables):
+        super().build(variables)
+        self.seen = [self.add_variable_from_reference(v) for v in variables]
+
+    def update_step(self, gradient, variable, learning_rate):
+        self.assign(self.seen[self._get_variable_index(variable)], tf.convert_to_tensor(gradient))
+
+    def gradients(self):
+        return [v.numpy().astype("float64") for v in self.seen]
+
+
+def build(builder, policy="mixed_float16"):
+    keras.utils.set_random_seed(0)
+    keras.mixed_precision.set_global_policy(policy)
+    return builder()
+
+
+def fitted_gradients(builder, wrap=None, steps=3, policy="mixed_float16", **compile_arguments):
+    """The gradients of the last of some `fit` steps. Without `wrap`, those of float32."""
+    model, x, y, settings = build(builder, policy if wrap else "float32")
+    recorder = Recorder()
+    model.compile(wrap(recorder) if wrap else recorder, **settings, **compile_arguments)
+    model.fit(x, y, batch_size=len(x), epochs=steps, shuffle=False, verbose=0)
+    assert int(recorder.iterations.numpy()) > 0
+    return recorder.gradients()
+
+
+def worst_error(gradients, reference):
+    pairs = zip(gradients, reference, strict=True)
+    return max(np.linalg.norm(g - r) / np.linalg.norm(r) for g, r in pairs)
+
+
+def flushed_share(gradients, reference):
+    flushed = sum(np.sum((g == 0) & (r != 0)) for g, r in zip(gradients, reference, strict=True))
+    return flushed / sum(r.size for r in reference)
+
+
+def in_mode(mode, function):
+    return function if mode == "eager" else tf.function(function, jit_compile=mode == "xla")
+
+
+def values(variables):
+    return [variable.numpy().copy() for variable in variables]
+
+
+def assert_same(first, second):
+    assert len(first) == len(second) > 0
+    for a, b in zip(first, second, strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def run_python(*arguments, timeout=240, **environment):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )

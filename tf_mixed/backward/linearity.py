@@ -1,0 +1,198 @@
+"""Which ops pass a scale on: those for which op(s * gradient) = s * op(gradient).
+
+An op that is missing here costs range, never correctness. An op that is listed wrongly gives a
+wrong gradient, so every entry has a numerical test.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_mixed import internals
+
+
+class Kind(enum.Enum):
+    PLAIN = enum.auto()  # does not change with the scale
+    ZERO = enum.auto()  # the same at every scale
+    GRADIENT = enum.auto()
+
+
+def _each(slots: tuple[int, ...], names: str) -> dict[str, tuple[int, ...]]:
+    return dict.fromkeys(names.split(), slots)
+
+
+# The inputs in which an op is linear when all of them are scaled together.
+LINEAR = {
+    **_each(
+        (0,),
+        """AvgPool BatchToSpaceND BiasAddGrad BroadcastTo Cast Cumsum DepthToSpace DivNoNan
+        DynamicPartition EluGrad EnsureShape ExpandDims FusedBatchNormGradV3 GatherNd GatherV2
+        Identity LeakyReluGrad MatrixBandPart Mean MirrorPad MirrorPadGrad Neg Pad RealDiv
+        Relu6Grad ReluGrad Reshape ResizeBicubicGrad ResizeBilinearGrad ResizeNearestNeighborGrad
+        ReverseSequence ReverseV2 Roll SeluGrad Slice SoftplusGrad SoftsignGrad SpaceToBatchND
+        SpaceToDepth SplitV Squeeze StopGradient StridedSlice Sum TensorListFromTensor
+        TensorListGather TensorListGetItem TensorListPopBack TensorListStack Tile Transpose Unpack
+        UnsortedSegmentSum""",
+    ),
+    **_each(
+        (1,),
+        """AvgPool3DGrad AvgPoolGrad Fill ReciprocalGrad RsqrtGrad ScatterNd SigmoidGrad Split
+        SqrtGrad TanhGrad""",
+    ),
+    **_each((2,), "MaxPool3DGrad MaxPoolGrad MaxPoolGradV2"),
+    **_each((4,), "StridedSliceGrad"),
+    **_each((0, 1), "Add AddV2 BiasAdd Sub TensorListPushBack"),
+    **_each((0, 2), "TensorListSetItem TensorScatterAdd TensorScatterUpdate"),
+    **_each((1, 2), "Select SelectV2"),
+}
+# Sums of products, linear in either of two operands while the other is held.
+PRODUCTS = {
+    **_each(
+        (0, 1),
+        """BatchMatMulV2 BatchMatMulV3 Conv2D Conv3D DepthwiseConv2dNative Einsum MatMul""",
+    ),
+    **_each(
+        (1, 2),
+        "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
+    ),
+    **_each(
+        (0, 2),
+        "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter",
+    ),
+}
+BILINEAR = {**PRODUCTS, **_each((0, 1), "Mul MulNoNan")}
+VARIADIC = frozenset({"AddN", "ConcatV2", "DynamicStitch", "Pack"})
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+
+_LOOPS = frozenset({"While", "StatelessWhile"})
+_BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+_BLOCKS = CALLS | _LOOPS | _BRANCHES
+_ZEROS = frozenset({"ZerosLike", "TensorListReserve", "EmptyTensorList"})
+_SHAPE_READERS = _ZEROS | {
+    *("OnesLike", "Rank", "Shape", "ShapeN", "Size", "TensorListElementShape", "TensorListLength")
+}
+
+
+class Reading(NamedTuple):
+    """How one op treats the gradients among its inputs."""
+
+    outputs: list[Kind]
+    # The inputs that must share a scale, which the outputs then carry. None if the op is not
+    # known to be linear.
+    slots: tuple[int, ...] | None
+
+
+def read(op: tf.Operation, inputs: Sequence[Kind]) -> Reading:
+    if op.type in _ZEROS or (op.type == "Const" and _is_zero(op)):
+        return Reading(_outputs(op, Kind.ZERO), ())
+    if op.type in _SHAPE_READERS:
+        return Reading(_outputs(op, Kind.PLAIN), ())
+    gradients = {i for i, kind in enumerate(inputs) if kind is Kind.GRADIENT}
+    if op.type in _BLOCKS and gradients:
+        outputs = _through_block(op, inputs)
+        if outputs is not None:
+            return Reading(outputs, tuple(sorted(gradients)))
+    slots = _linear_slots(op, inputs)
+    if not gradients:
+        zero = slots and all(inputs[i] is Kind.ZERO for i in slots)
+        return Reading(_outputs(op, Kind.ZERO if zero else Kind.PLAIN), ())
+    if gradients <= set(slots) and _stays_real(op):
+        return Reading(
+            _outputs(op, Kind.GRADIENT), tuple(i for i in slots if inputs[i] is not Kind.ZERO)
+        )
+    return Reading(_outputs(op, Kind.GRADIENT), None)
+
+
+def is_block(op: tf.Operation) -> bool:
+    return op.type in _BLOCKS
+
+
+def bodies(op: tf.Operation) -> list[tf.Graph]:
+    return [graph for graphs in internals.called_graphs(op).values() for graph in graphs]
+
+
+def nested_ops(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
+    """`ops`, and the ops in their bodies at any depth."""
+    inner = [o for op in ops if is_block(op) for g in bodies(op) for o in g.get_operations()]
+    return [*ops, *nested_ops(inner)] if inner else list(ops)
+
+
+def computes_in_float16(ops: Sequence[tf.Operation]) -> bool:
+    return any(tensor.dtype == tf.float16 for op in nested_ops(ops) for tensor in op.outputs)
+
+
+def can_be_copied(op: tf.Operation) -> bool:
+    """False for side effects, and for variable reads, which would see a later value."""
+    return not any(
+        internals.is_stateful(o) and not is_block(o) and o.type != "VariableShape"
+        for o in nested_ops([op])
+    )
+
+
+def _linear_slots(op: tf.Operation, inputs: Sequence[Kind]) -> tuple[int, ...]:
+    if op.type in VARIADIC:
+        return tuple(i for i, tensor in enumerate(op.inputs) if _can_hold_gradient(tensor))
+    if op.type in BILINEAR and len(inputs) > 1:
+        return tuple(i for i in BILINEAR[op.type] if inputs[i] is not Kind.PLAIN)[:1]
+    return LINEAR.get(op.type, ())
+
+
+def _is_zero(constant: tf.Operation) -> bool:
+    tensor = constant.outputs[0]
+    return bool(tensor.dtype.is_floating and not tf.get_static_value(tensor).any())
+
+
+def _can_hold_gradient(tensor: tf.Tensor) -> bool:
+    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex or tensor.dtype == tf.variant)
+
+
+def _stays_real(op: tf.Operation) -> bool:
+    return all(t.dtype.is_floating or t.dtype == tf.variant for t in op.outputs)
+
+
+def _outputs(op: tf.Operation, kind: Kind) -> list[Kind]:
+    return [kind if _can_hold_gradient(tensor) else Kind.PLAIN for tensor in op.outputs]
+
+
+def _through_block(op: tf.Operation, inputs: Sequence[Kind]) -> list[Kind] | None:
+    """The kinds of a block's outputs, if one scale can pass through its whole body."""
+    graphs = internals.called_graphs(op)
+    if op.type in CALLS:
+        return _through_body(graphs["f"][0], inputs)
+    if op.type in _BRANCHES:
+        return _joined([_through_body(branch, inputs[1:]) for branch in bodies(op)])
+    kinds = list(inputs)
+    while True:
+        joined = _joined([kinds, _through_body(graphs["body"][0], kinds)])
+        if joined is None or _through_body(graphs["cond"][0], joined) is None:
+            return None
+        if joined == kinds:
+            return kinds
+        kinds = joined
+
+
+def _through_body(body: tf.Graph, inputs: Sequence[Kind]) -> list[Kind] | None:
+    kinds = {tensor.name: kind for tensor, kind in zip(body.inputs, inputs, strict=True)}
+    for op in body.get_operations():
+        if op.type == "Placeholder":
+            continue
+        # Differentiating a loop gives it new inputs that were created after it.
+        given = [kinds.get(tensor.name, Kind.PLAIN) for tensor in op.inputs]
+        reading = Reading(given, ()) if op.type == "IdentityN" else read(op, given)
+        if reading.slots is None or any(given[i] is Kind.PLAIN for i in reading.slots):
+            return None
+        kinds.update(zip((tensor.name for tensor in op.outputs), reading.outputs, strict=True))
+    return [kinds[tensor.name] for tensor in body.outputs]
+
+
+def _joined(alternatives: Sequence[list[Kind] | None]) -> list[Kind] | None:
+    """The kinds of values that may come from any alternative; None if no scale fits them all."""
+    known = [kinds for kinds in alternatives if kinds is not None]
+    choices = [set(kinds) - {Kind.ZERO} for kinds in zip(*known, strict=True)]
+    if len(known) < len(alternatives) or any(len(choice) > 1 for choice in choices):
+        return None
+    return [choice.pop() if choice else Kind.ZERO for choice in choices]

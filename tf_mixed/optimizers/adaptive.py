@@ -1,0 +1,199 @@
+"""A scale per layer."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_mixed import internals, settings
+from tf_mixed.backward import emit, linearity, plan, seeds, trace
+from tf_mixed.optimizers import misuse
+from tf_mixed.optimizers.dynamic import MovingScaleOptimizer
+from tf_mixed.optimizers.gradients import Gradient, map_values, values_of
+from tf_mixed.optimizers.slots import Slots
+from tf_mixed.rules.approx_range import ApproxRange
+from tf_mixed.rules.closed_loop import ClosedLoop
+from tf_mixed.rules.layers import LayerObservation, LayerRule
+from tf_mixed.rules.outer import Outcome
+
+_PAPER_SETTINGS = ("underflow_threshold", "max_layer_factor", "max_accumulated_factor")
+
+
+@keras.saving.register_keras_serializable(package="tf_mixed")
+class AdaptiveLossScaleOptimizer(MovingScaleOptimizer):
+    """Gives each layer's float16 gradient a power-of-two scale of its own.
+
+    It needs no change to the model. It also keeps an outer scale, as `DynamicLossScaleOptimizer`
+    does, which serves alone in eager execution and at ops that are not known to be linear.
+
+    Args:
+        inner_optimizer: The Keras optimizer to wrap.
+        initial_scale: The first outer scale.
+        dynamic_growth_steps: Applied steps in a row after which the outer scale grows.
+        name: The optimizer's name.
+        rule: `"closed_loop"`, or `"approx_range"` for the rule of Zhao et al. (2020).
+        refresh_interval: Layers measure their gradients on every n-th step and after a skipped
+            one, and reuse their scales between.
+        underflow_threshold: For `"approx_range"`, the share of entries allowed to underflow.
+            By default 1e-3.
+        max_layer_factor: For `"approx_range"`, the most that one layer may raise the scale by.
+            By default 16.
+        max_accumulated_factor: For `"approx_range"`, the most that all layers together may raise
+            it by. By default 1024.
+        **kwargs: The other arguments of `DynamicLossScaleOptimizer`, for the outer scale.
+    """
+
+    def __init__(
+        self,
+        inner_optimizer: keras.Optimizer,
+        initial_scale: float = 2.0**15,
+        dynamic_growth_steps: int = 2000,
+        name: str | None = None,
+        *,
+        rule: str = "closed_loop",
+        refresh_interval: int = 1,
+        underflow_threshold: float | None = None,
+        max_layer_factor: float | None = None,
+        max_accumulated_factor: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(inner_optimizer, initial_scale, dynamic_growth_steps, name, **kwargs)
+        self.rule = rule
+        self.refresh_interval = settings.count("refresh_interval", refresh_interval)
+        self.underflow_threshold = underflow_threshold
+        self.max_layer_factor = max_layer_factor
+        self.max_accumulated_factor = max_accumulated_factor
+        self._layer_rule()
+        with tf.init_scope():
+            self._add_own("steps_since_refresh", tf.constant(0, tf.int64))
+        self._slots = Slots()
+        self._slots.add(1, self.initial_scale, functools.partial(self._add_own, "shared_slot"))
+        self.fallback_ops: tuple[str, ...] = ()
+
+    def _layer_rule(self) -> LayerRule:
+        given = {n: getattr(self, n) for n in _PAPER_SETTINGS if getattr(self, n) is not None}
+        if self.rule == "approx_range":
+            checked = {name: settings.scale(name, value) for name, value in given.items()}
+            rule = ApproxRange(**checked)
+            settings.real("underflow_threshold", rule.underflow_threshold, above=0, below=1)
+            return rule
+        if self.rule != "closed_loop":
+            raise ValueError(
+                f'`rule` must be "closed_loop" or "approx_range". Received: rule={self.rule!r}'
+            )
+        if given:
+            raise ValueError(
+                f'`{next(iter(given))}` has no effect on the default rule. Pass `rule="approx_range"` '
+                "with it, or leave it out."
+            )
+        return ClosedLoop()
+
+    def _build_own(self, variable_count: int) -> None:
+        create = functools.partial(self._add_own, "variable_slots")
+        self._slots.add(variable_count, self.initial_scale, create)
+
+    @property
+    def layer_scales(self) -> dict[str, float]:
+        """The scale of each layer's gradient by layer path, the outer scale included.
+
+        It lists layers with trainable weights, and is empty before the optimizer is built.
+        """
+        if not self.built:
+            return {}
+        scales: dict[str, float] = {}
+        variables = internals.known_variables(self.inner_optimizer)
+        for variable, scale in zip(variables, self._slots.read().scale.numpy()[1:], strict=True):
+            path = getattr(variable, "path", variable.name)
+            layer = path.rpartition("/")[0] or path
+            scales[layer] = min(float(scale), scales.get(layer, float(scale)))
+        return scales
+
+    @tf.autograph.experimental.do_not_convert
+    def scale_loss(self, loss: Any) -> tf.Tensor:
+        scaled = super().scale_loss(loss)
+        return scaled if tf.executing_eagerly() else seeds.mark(scaled)
+
+    def _unscaling(
+        self, gradients: list[Any], sources: list[Any], scale: tf.Tensor
+    ) -> list[Gradient | None]:
+        pending = super()._unscaling(gradients, sources, scale)
+        present = [
+            i
+            for i, gradient in enumerate(gradients)
+            if gradient is not None and not getattr(sources[i], "overwrite_with_gradient", False)
+        ]
+        tensors = [values_of(gradients[i]) for i in present]
+        graph = self._graph_to_rewrite(tensors)
+        if graph is None:
+            return pending
+        found = trace.trace(graph, tensors)
+        self._warn_about_side_effects(found)
+        slots = [self._slot_of(sources[i]) for i in present]
+        rule = self._layer_rule()
+        planned = plan.plan(found, slots, rule.scales_before_products)
+        self.fallback_ops = tuple(f"{op.name} ({op.type})" for op in planned.fallbacks)
+        # The gradients' graph, which differs from the current one if `apply` is in a `tf.cond`.
+        with graph.as_default(), tf.name_scope("scaled"):
+            outer = scale if scale.graph is graph else self._scale_to_undo(gradients)
+            controls = emit.Controls(rule, self._slots.read(), outer, self._is_refresh_step())
+            results, seen = emit.emit(planned, controls)
+        self._slots.note(seen)
+        for i, (tensor, layer_scale) in zip(present, results, strict=True):
+            factor = 1 / (scale if layer_scale is None else scale * layer_scale)
+            pending[i] = Gradient(map_values(lambda _, t=tensor: t, gradients[i]), factor)
+        return pending
+
+    def _graph_to_rewrite(self, tensors: list[tf.Tensor]) -> tf.Graph | None:
+        graphs = (tensor.graph for tensor in tensors if tf.is_symbolic_tensor(tensor))
+        graph = next((graph for graph in graphs if seeds.seeds_in(graph)), None)
+        if tf.executing_eagerly():
+            why = "eager execution has no graph. Use `tf.function`, or `run_eagerly=False`"
+        elif graph is None:
+            why = (
+                "the gradients were computed in another function. Call `scale_loss`, "
+                "`tape.gradient` and `apply` or `unscale_gradients` in one `tf.function`"
+            )
+        elif internals.is_recorded(tensors):
+            return None  # an outer tape will differentiate these gradients, and knows only them
+        else:
+            return graph
+        if self._has_scaled_a_loss and tensors:
+            misuse.warn_once(self._warned, f"One scale serves all layers, because {why}.")
+        return None
+
+    def _warn_about_side_effects(self, found: trace.Trace) -> None:
+        if found.side_effects and linearity.computes_in_float16([n.op for n in found.nodes]):
+            op = found.side_effects[-1]
+            misuse.warn_once(
+                self._warned,
+                f"One scale serves the backward pass up to '{op.name}' ({op.type}), because that "
+                "op has a side effect. If it acts on finished gradients, call "
+                "`unscale_gradients` before it and `apply_unscaled` after it.",
+            )
+
+    def _slot_of(self, source: Any) -> int:
+        index = internals.variable_index(self.inner_optimizer, source) if self.built else None
+        return 0 if index is None else index + 1
+
+    def _is_refresh_step(self) -> tf.Tensor | None:
+        return None if self.refresh_interval == 1 else tf.equal(self._own["steps_since_refresh"], 0)
+
+    def _take_observation(self) -> tf.Tensor:
+        return tf.concat([super()._take_observation(), self._slots.take_notes()], axis=0)
+
+    def _advance(self, outcome: Outcome, layer_observation: tf.Tensor) -> None:
+        super()._advance(outcome, layer_observation)
+        peak, inverse_scale = tf.split(layer_observation, 2)
+        # A loss that is not finite spoils every gradient, whatever its scale.
+        seen = LayerObservation(tf.where(outcome.loss_is_finite, peak, 0.0), inverse_scale)
+        self._slots.write(self._layer_rule().next_state(self._slots.read(), seen, outcome.applied))
+        counter = self._own["steps_since_refresh"]
+        following = (tf.convert_to_tensor(counter) + 1) % self.refresh_interval
+        counter.assign(following * tf.cast(outcome.applied, tf.int64))
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("rule", "refresh_interval", *_PAPER_SETTINGS)
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}

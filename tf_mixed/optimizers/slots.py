@@ -1,0 +1,43 @@
+"""The variables behind per-layer state, and the notes taken for it between steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from tf_mixed.optimizers.notes import Note
+from tf_mixed.rules import closed_loop
+from tf_mixed.rules.layers import LayerObservation, LayerState
+
+
+class Slots:
+    """Columns of state in blocks: slot 0 exists from the start, the others only after `build`."""
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[keras.Variable, Note]] = []
+
+    def add(self, count: int, scale: float, create: Callable[[tf.Tensor], keras.Variable]) -> None:
+        column = [[scale], [closed_loop.FIRST_TARGET], [closed_loop.HIGHEST_TARGET]]
+        with tf.init_scope():
+            variable = create(tf.tile(column, [1, count]))
+        self._blocks.append((variable, Note(len(LayerObservation._fields), count)))
+
+    def read(self) -> LayerState:
+        return LayerState(*tf.unstack(tf.concat([v.value for v, _ in self._blocks], axis=1)))
+
+    def write(self, state: LayerState) -> None:
+        for (variable, _), block in zip(self._blocks, self._split(state), strict=True):
+            variable.assign(block)
+
+    def note(self, seen: LayerObservation) -> None:
+        for (_, note), block in zip(self._blocks, self._split(seen), strict=True):
+            note.raise_to(block)
+
+    def take_notes(self) -> tf.Tensor:
+        """The rows of a `LayerObservation`, end to end."""
+        return tf.reshape(tf.concat([note.take() for _, note in self._blocks], axis=1), [-1])
+
+    def _split(self, rows: tuple[tf.Tensor, ...]) -> list[tf.Tensor]:
+        return list(tf.split(tf.stack(rows), [v.shape[1] for v, _ in self._blocks], axis=1))

@@ -1,0 +1,89 @@
+"""The end of a step, once gradients are reduced: check, guarded update, next scales."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_mixed import finite, floats, internals
+from tf_mixed.optimizers import guard
+from tf_mixed.optimizers.gradients import Gradient, map_present, values_of
+
+_SAMPLE_SIZE = 1024
+
+
+def members(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """The optimizers that do the work: those of a `MultiOptimizer`, or `optimizer` itself."""
+    return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+@dataclass
+class Update:
+    inner: keras.Optimizer
+    gradients: list[Gradient | None]
+    variables: Sequence[Any]
+    # Takes whether the step was applied, and the size of a typical gradient.
+    advance: Callable[[tf.Tensor, tf.Tensor], None]
+
+    def run(self, state: Sequence[keras.Variable]) -> None:
+        """Runs in the fastest form that fits. `state` holds the other variables that it writes."""
+        if internals.in_xla():
+            self._fused()
+        elif (device := self._device_for_xla(state)) is not None:
+            with tf.device(device):
+                guard.run_compiled_if_possible(self._fused)
+        else:
+            gradients = map_present(lambda gradient: Gradient(gradient.true()), self.gradients)
+            Update(self.inner, gradients, self.variables, self.advance)._in_stages()
+
+    def _device_for_xla(self, state: Sequence[keras.Variable]) -> str | None:
+        # Eager steps stay open to a debugger, and XLA compiles again for each sparse length.
+        if tf.executing_eagerly() or tf.distribute.has_strategy():
+            return None
+        if any(gradient.is_sparse for gradient, _ in self._pairs()):
+            return None
+        devices = {floats.backend_value(v).device for v in [*self.variables, *state]}
+        return devices.pop() if len(devices) == 1 else None
+
+    def _fused(self) -> None:
+        verdicts = [gradient.is_finite_as(dtype) for gradient, dtype in self._pairs()]
+        self._finish(finite.conjunction(verdicts), guard.by_loop)
+
+    def _in_stages(self) -> None:
+        as_applied = [tf.cast(_local(g.scaled), dtype) for g, dtype in self._pairs()]
+        self._finish(finite.all_finite(as_applied), guard.by_conditional)
+
+    def _finish(self, applied: tf.Tensor, guarded: Callable[..., None]) -> None:
+        if any(member.global_clipnorm for member in members(self.inner)):
+            # Keras turns every weight into NaN when the norm of finite gradients overflows.
+            norms = [tf.nn.l2_loss(self._true_values(g)) for g, _ in self._pairs()]
+            applied &= tf.math.is_finite(2 * tf.add_n(norms))
+        guarded(applied, self._apply)
+        self.advance(applied, self._typical_gradient())
+
+    def _apply(self) -> None:
+        self.inner.apply(map_present(Gradient.true, self.gradients), self.variables)
+
+    def _pairs(self) -> list[tuple[Gradient, tf.DType]]:
+        pairs = zip(self.gradients, self.variables, strict=True)
+        return [(g, tf.as_dtype(variable.dtype)) for g, variable in pairs if g is not None]
+
+    def _true_values(self, gradient: Gradient) -> tf.Tensor:
+        return tf.cast(values_of(_local(gradient.true())), tf.float32)
+
+    def _typical_gradient(self) -> tf.Tensor:
+        pairs = self._pairs()
+        samples = [
+            g._replace(scaled=tf.reshape(values_of(_local(g.scaled)), [-1])[:_SAMPLE_SIZE])
+            for g, _ in (pairs[0], pairs[-1])
+        ]
+        return floats.largest_magnitude(tf.concat([self._true_values(g) for g in samples], 0))
+
+
+def _local(gradient: Any) -> Any:
+    """One copy of a gradient that `tf.distribute` mirrors on every device."""
+    return tf.distribute.get_strategy().experimental_local_results(gradient)[0]
