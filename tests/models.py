@@ -118,7 +118,7 @@ def custom(function):
 
 
 def regularized():
-    penalties = {"kernel_regularizer": "l2", "activity_regularizer": "l1"}
+    penalties = {"kernel_regularizer": "l2", "bias_regularizer": "l1"}
     return classifier(normal(32, 8), lambda x: stack(x, 2, "tanh", **penalties))
 
 

@@ -1,8 +1,13 @@
 """Helpers that many tests share."""
 
+import contextlib
+import functools
 import os
+import shutil
+import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import keras
@@ -80,11 +85,62 @@ def assert_same(first, second):
         np.testing.assert_array_equal(a, b)
 
 
-def run_python(*arguments, timeout=240, **environment):
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)],
+@contextlib.contextmanager
+def ignoring(message):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", f".*{message}")
+        yield
+
+
+class Toy:
+    """One weight, w = 1, whose true gradient is the argument of `step`."""
+
+    def __init__(self, optimizer, mode="graph", dtype="float32", **variable_arguments):
+        self.optimizer = optimizer
+        self.variable = keras.Variable([1.0], dtype=dtype, **variable_arguments)
+        self._step = in_mode(mode, self._train)
+
+    def _train(self, gradient):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.cast(self.variable, tf.float32) * gradient)
+            loss = self.optimizer.scale_loss(loss)
+        self.optimizer.apply(tape.gradient(loss, [self.variable]), [self.variable])
+
+    def step(self, *gradients):
+        with ignoring("eager execution has no graph"):
+            for gradient in gradients:
+                self._step(tf.constant(gradient, tf.float32))
+        return float(self.variable.numpy()[0])
+
+
+@functools.cache
+def on_loopback():
+    """A command prefix that leaves only the loopback interface, where the system allows that.
+
+    TensorFlow's workers and Open MPI listen on every interface, whatever address they are given.
+    """
+    prefix = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    works = shutil.which("unshare") and subprocess.run([*prefix, "true"]).returncode == 0
+    return prefix if works else []
+
+
+def run(command, timeout=240, **environment):
+    """Runs a command, and ends all that it started if it outlasts `timeout`."""
+    with subprocess.Popen(
+        list(map(str, command)),
         env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
-        timeout=timeout,
-    )
+        start_new_session=True,
+    ) as process:
+        try:
+            output = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGTERM)
+            raise AssertionError(f"Timed out:\n{''.join(process.communicate())}") from None
+    return subprocess.CompletedProcess(command, process.returncode, *output)
+
+
+def run_python(*arguments, **keywords):
+    return run([sys.executable, *arguments], **keywords)

@@ -4,6 +4,14 @@ The names listed here and in `tf_mixed.horovod` are the public interface. All el
 """
 
 from tf_mixed import environment as _environment  # noqa: F401  (first: it checks Keras)
+
+# isort: split
+from tf_mixed import sync_batch_norm as _sync_batch_norm  # noqa: F401  (so that saved ones load)
+from tf_mixed.optimizers import on_demand as _on_demand  # noqa: F401  (likewise)
+from tf_mixed.callbacks.monitor import LossScaleMonitor
+from tf_mixed.callbacks.overflow_guard import OverflowGuard
+from tf_mixed.diagnosis.convert import to_mixed
+from tf_mixed.diagnosis.diagnose import diagnose
 from tf_mixed.finite import all_finite
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 from tf_mixed.optimizers.dynamic import DynamicLossScaleOptimizer
@@ -15,5 +23,9 @@ __all__ = [
     "AdaptiveLossScaleOptimizer",
     "DynamicLossScaleOptimizer",
     "FixedLossScaleOptimizer",
+    "LossScaleMonitor",
+    "OverflowGuard",
     "all_finite",
+    "diagnose",
+    "to_mixed",
 ]

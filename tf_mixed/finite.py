@@ -67,4 +67,9 @@ def _each_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     return conjunction([is_all_finite(tensor) for tensor in tensors])
 
 
-_each_finite_compiled = tf.function(_each_finite, jit_compile=True, autograph=False)
+_compiled = tf.function(_each_finite, jit_compile=True, autograph=False)
+
+
+def _each_finite_compiled(tensors: list[tf.Tensor]) -> tf.Tensor:
+    # Through a concrete function, or TensorFlow warns of retracing after a few different lists.
+    return _compiled.get_concrete_function(tensors)(tensors)

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import stateless_scope
 from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util, handle_data_util
 
@@ -55,9 +56,10 @@ def copy_op(
     graph = tf.compat.v1.get_default_graph()
     # "_class" colocates with other ops by name, and those may not exist in this graph.
     attributes = {key: value for key, value in op.node_def.attr.items() if key != "_class"}
+    name = f"{op.name}_scaled"  # Horovod tells collectives apart by the last part of the name
     with graph.control_dependencies(controls), graph.device(op.device or (lambda o: o.device)):
         copy = graph.create_op(
-            op.type, list(inputs), [t.dtype for t in op.outputs], attrs=attributes, name=op.name
+            op.type, list(inputs), [t.dtype for t in op.outputs], attrs=attributes, name=name
         )
     for new, old in zip(copy.outputs, op.outputs, strict=True):
         new.set_shape(old.shape)
@@ -107,3 +109,67 @@ def moving_averages(optimizer: keras.Optimizer) -> list[tuple[Any, keras.Variabl
 def track_in_checkpoints(owner: Any, name: str, variable: keras.Variable) -> None:
     """Makes `variable` part of what `tf.train.Checkpoint` saves and restores for `owner`."""
     owner._track_trackable(variable, name=name, overwrite=True)
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """`model` and the layers in it at any depth, each once, parents first."""
+    return list(model._flatten_layers())
+
+
+def child_layers(layer: keras.Layer) -> list[keras.Layer]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """The weights that `layer` made itself, not those of its children."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def own_statistics(layer: keras.Layer) -> list[keras.Variable]:
+    """Own weights that were created non-trainable, as opposed to frozen later."""
+    return list(layer._non_trainable_variables)
+
+
+def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
+    """The layer or operation that made a symbolic tensor, and its inputs in that call."""
+    operation, node_index, _ = tensor._keras_history
+    return operation, list(operation._inbound_nodes[node_index].input_tensors)
+
+
+def copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:
+    arguments = (layer._function, layer._output_shape, layer._mask, layer.arguments)
+    return keras.layers.Lambda(*arguments, name=layer.name)
+
+
+def build_symbolically(model: keras.Model, batch: Any) -> None:
+    """Creates the weights, metrics and optimizer state of a compiled model, and runs nothing."""
+    model._symbolic_build(data_batch=batch)
+
+
+def replace_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
+    """Changes a compiled model's optimizer, also in what `model.save` will write."""
+    model.optimizer = model._compile_config.config["optimizer"] = optimizer
+    model.train_function = None
+
+
+def velocities(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The momentum buffers of SGD and RMSprop, which have the learning rate folded in."""
+    if not getattr(optimizer, "momentum", 0):
+        return []
+    buffers = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", [])
+    return [buffer for buffer in buffers if buffer is not None]
+
+
+def in_stateless_scope() -> bool:
+    return bool(stateless_scope.in_stateless_scope())
+
+
+class BatchNormalizationWithMoments(keras.layers.BatchNormalization):
+    """Abstract: opens the place where batch normalization computes its statistics."""
+
+    def moments(self, inputs: tf.Tensor, mask: Any, axes: list[int]) -> Any:
+        """The mean and variance, or None to leave them to Keras."""
+        raise NotImplementedError
+
+    def _moments(self, inputs: tf.Tensor, mask: Any) -> Any:
+        return self.moments(inputs, mask, self._reduction_axes) or super()._moments(inputs, mask)

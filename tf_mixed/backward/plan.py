@@ -146,7 +146,7 @@ class _Planner:
         behind = _Behind(
             frozenset().union(*(b.sources for b in inputs)),
             max(b.latest for b in inputs),
-            max(b.run for b in inputs) + (node.op.type in _SHRINKING),
+            max(b.run for b in inputs) + (node.op.type in _SHRINKING and node.outputs[0].is_float16),
         )
         paper_site = self.before_products and node.op.type in linearity.PRODUCTS
         if is_narrowing(node) or (paper_site and node.outputs[0].is_float16 and ahead.continues):
@@ -158,10 +158,11 @@ class _Planner:
 
     def _leaving(self, node: Node, value: Value, behind: _Behind) -> _Behind:
         ahead, crowded = self.ahead[value], len(behind.sources) > _MOST_SOURCES
-        drifted = _is_product(node) or behind.latest < 0 or behind.run > _LONGEST_RUN
+        unknown_size = _is_product(node) or behind.latest < 0
+        wants_site = crowded or behind.run > _LONGEST_RUN or (unknown_size and ahead.needs_range)
         if self.before_products or not value.tensor.dtype.is_floating:
             return behind
-        if value.is_float16 and (crowded or (drifted and ahead.needs_range)):
+        if value.is_float16 and wants_site:
             self.plan.after[value], behind = self._site(ahead, behind)
         elif linearity.is_block(node.op) and _is_product(node):
             # A float32 output of a block may be a sum of float16 weight gradients.

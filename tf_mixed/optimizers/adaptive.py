@@ -71,7 +71,7 @@ class AdaptiveLossScaleOptimizer(MovingScaleOptimizer):
             self._add_own("steps_since_refresh", tf.constant(0, tf.int64))
         self._slots = Slots()
         self._slots.add(1, self.initial_scale, functools.partial(self._add_own, "shared_slot"))
-        self.fallback_ops: tuple[str, ...] = ()
+        self._fallback_ops: tuple[str, ...] = ()
 
     def _layer_rule(self) -> LayerRule:
         given = {n: getattr(self, n) for n in _PAPER_SETTINGS if getattr(self, n) is not None}
@@ -134,10 +134,10 @@ class AdaptiveLossScaleOptimizer(MovingScaleOptimizer):
         slots = [self._slot_of(sources[i]) for i in present]
         rule = self._layer_rule()
         planned = plan.plan(found, slots, rule.scales_before_products)
-        self.fallback_ops = tuple(f"{op.name} ({op.type})" for op in planned.fallbacks)
+        self._fallback_ops = tuple(f"{op.name} ({op.type})" for op in planned.fallbacks)
         # The gradients' graph, which differs from the current one if `apply` is in a `tf.cond`.
         with graph.as_default(), tf.name_scope("scaled"):
-            outer = scale if scale.graph is graph else self._scale_to_undo(gradients)
+            outer = scale if scale.graph is graph else self._scale_to_undo()
             controls = emit.Controls(rule, self._slots.read(), outer, self._is_refresh_step())
             results, seen = emit.emit(planned, controls)
         self._slots.note(seen)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ from tf_mixed.optimizers.notes import Note
 from tf_mixed.optimizers.update import Update, members
 from tf_mixed.optimizers.wrapper import Wrapper
 from tf_mixed.rules.outer import Outcome, OuterRule, OuterState
+
+# The optimizers that have scaled a loss and not yet taken their step.
+AWAITING_GRADIENTS: weakref.WeakSet[ScalingOptimizer] = weakref.WeakSet()
 
 
 class ScalingOptimizer(Wrapper):
@@ -31,7 +35,7 @@ class ScalingOptimizer(Wrapper):
         self._has_scaled_a_loss = False
         self._unscale_log = misuse.UnscaleLog()
         self._warned: set[str] = set()
-        self.reduction: reduction.Reduction = reduction.over_strategy
+        self._reduction: reduction.Reduction = reduction.over_strategy
 
     def _outer_rule(self) -> OuterRule:
         raise NotImplementedError
@@ -65,7 +69,8 @@ class ScalingOptimizer(Wrapper):
     def scale_loss(self, loss: Any) -> tf.Tensor:
         """Returns `loss` times the scale, in float32 at least. Call it inside the tape."""
         loss = floats.widened(tf.convert_to_tensor(loss, dtype_hint=tf.float32))
-        scale = self._scale_for(loss)
+        scale = self._current_scale()
+        AWAITING_GRADIENTS.add(self)
         self._has_scaled_a_loss = True
         self._unscale_log.clear()
         if not tf.distribute.in_cross_replica_context():
@@ -73,7 +78,7 @@ class ScalingOptimizer(Wrapper):
             self._bad_loss.raise_to(tf.cast(~finite.is_all_finite(loss), tf.float32))
         return floats.times(loss, scale)
 
-    def _scale_for(self, loss: tf.Tensor) -> tf.Tensor:
+    def _current_scale(self) -> tf.Tensor:
         return tf.convert_to_tensor(self.dynamic_scale)
 
     @tf.autograph.experimental.do_not_convert
@@ -141,27 +146,30 @@ class ScalingOptimizer(Wrapper):
         return variables
 
     def _with_factors(self, gradients: list[Any], sources: list[Any]) -> list[Gradient | None]:
-        pending = self._unscaling(gradients, sources, self._scale_to_undo(gradients))
+        pending = self._unscaling(gradients, sources, self._scale_to_undo())
         # The "gradient" of a float8 scale variable is its new value, and was never scaled.
         return [
             Gradient(raw) if new and getattr(source, "overwrite_with_gradient", False) else new
             for raw, new, source in zip(gradients, pending, sources, strict=True)
         ]
 
-    def _scale_to_undo(self, gradients: list[Any]) -> tf.Tensor:
-        scale = tf.convert_to_tensor(self.dynamic_scale)
+    def _scale_to_undo(self) -> tf.Tensor:
         if not self._has_scaled_a_loss:
-            misuse.warn_once(
-                self._warned,
-                "Gradients are being unscaled, but `scale_loss` was never called, so every step "
-                "will be far too small. In your `train_step`, differentiate "
-                "`optimizer.scale_loss(loss)`, called inside the tape.",
-            )
+            self._on_missing_scale_loss()
+        scale = self._current_scale()
         if tf.distribute.in_cross_replica_context():
             return scale
         # The scale may have moved since `scale_loss`, if one backward pass is applied in parts.
         in_use = self._scale_in_use.read()
         return tf.where(in_use > 0, in_use, scale)
+
+    def _on_missing_scale_loss(self) -> None:
+        misuse.warn_once(
+            self._warned,
+            "Gradients are being unscaled, but `scale_loss` was never called, so every step will "
+            "be far too small. In your `train_step`, differentiate `optimizer.scale_loss(loss)`, "
+            "called inside the tape.",
+        )
 
     def _unscaling(
         self, gradients: list[Any], sources: list[Any], scale: tf.Tensor
@@ -177,8 +185,9 @@ class ScalingOptimizer(Wrapper):
             Update(self.inner_optimizer, reduced, variables, advance).run(self.variables)
 
         self._unscale_log.clear()
-        narrow = map_present(Gradient.before_last_cast, gradients)
-        self.reduction(narrow, variables, self._take_observation(), finish)
+        AWAITING_GRADIENTS.discard(self)
+        prepared = [g and g.prepared_for(v) for g, v in zip(gradients, variables, strict=True)]
+        self._reduction(prepared, variables, self._take_observation(), finish)
 
     def _take_observation(self) -> tf.Tensor:
         """What this replica saw since its last step. The first entry flags a non-finite loss."""

@@ -53,7 +53,7 @@ class MovingScaleOptimizer(ScalingOptimizer):
         high = max(DEFAULT_MAX_SCALE, start) if self.max_scale is None else self.max_scale
         rule = OuterRule(
             settings.count("dynamic_growth_steps", self.dynamic_growth_steps),
-            settings.real("growth_factor", self.growth_factor, above=1),
+            settings.real("growth_factor", self.growth_factor, above=1, below=2.0**64),
             settings.real("backoff_factor", self.backoff_factor, above=0, below=1),
             settings.count("hysteresis", self.hysteresis),
             settings.scale("min_scale", low),

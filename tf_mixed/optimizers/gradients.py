@@ -48,16 +48,17 @@ class Gradient(NamedTuple):
             return finite.is_all_finite(values) & fits
         return finite.is_all_finite(tf.cast(values_of(self.true()), dtype))
 
-    def before_last_cast(self) -> Gradient:
-        """The float16 tensor that this one was cast from, which is half the bytes to read."""
-        if internals.in_xla() and self.factor is not None and tf.is_symbolic_tensor(self.scaled):
-            op = self.scaled.op
-            if op.type == "Cast" and (op.inputs[0].dtype, self.scaled.dtype) == _WIDENING:
-                return self._replace(scaled=op.inputs[0])
+    def prepared_for(self, variable: Any) -> Gradient:
+        """The same gradient, in the form from which the update runs fastest."""
+        if not tf.is_symbolic_tensor(self.scaled):
+            return self
+        if not internals.in_xla():  # the update is compiled only for known shapes
+            known = self.scaled.shape.is_fully_defined()
+            return self if known else Gradient(tf.ensure_shape(self.scaled, variable.shape), self.factor)
+        op = self.scaled.op
+        if self.factor is not None and op.type == "Cast" and op.inputs[0].dtype == tf.float16:
+            return Gradient(op.inputs[0], self.factor)  # half the bytes to read
         return self
-
-
-_WIDENING = (tf.float16, tf.float32)
 
 
 def map_present(function: Callable[[Any], Any], gradients: list[Any]) -> list[Any]:

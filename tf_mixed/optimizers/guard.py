@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -14,9 +15,9 @@ _COMPILABLE = frozenset(
     BatchMatMulV2 BroadcastTo Cast Ceil ClipByValue ConcatV2 Const Cos DivNoNan EnsureShape Equal
     Exp ExpandDims Fill Floor FloorDiv FloorMod Greater GreaterEqual Identity IdentityN IsFinite
     IsInf IsNan L2Loss Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr MatMul Max Maximum
-    Mean Min Minimum Mul MulNoNan Neg NoOp NotEqual OnesLike Pack Placeholder Pow Prod Range
-    ReadVariableOp RealDiv Reciprocal Reshape Round Rsqrt Select SelectV2 Shape Sign Sin Sqrt Square
-    Squeeze StopGradient StridedSlice Sub Sum Tanh Transpose Unpack ZerosLike""".split()
+    Mean Min Minimum Mul MulNoNan Neg NoOp NotEqual OnesLike Pack Pow Prod Range
+    ReadVariableOp RealDiv Reciprocal Reshape Round Rsqrt Select SelectV2 Shape Sign Sin Split SplitV
+    Sqrt Square Squeeze StopGradient StridedSlice Sub Sum Tanh Transpose Unpack ZerosLike""".split()
 )
 
 
@@ -47,13 +48,20 @@ def run_compiled_if_possible(step: Callable[[], None]) -> None:
     """Traces `step` once, and runs it under XLA unless it holds an op that XLA may refuse."""
     traced = tf.function(step, autograph=False).get_concrete_function()
     if all(_is_compilable(op) for op in linearity.nested_ops(traced.graph.get_operations())):
-        tf.function(lambda: traced(), jit_compile=True, autograph=False)()
+        run_compiled(traced)
     else:
         traced()
 
 
+def run_compiled(traced: Callable[[], Any]) -> Any:
+    # Through a concrete function, since TensorFlow takes repeated first calls for retracing.
+    return tf.function(lambda: traced(), jit_compile=True, autograph=False).get_concrete_function()()
+
+
 def _is_compilable(op: tf.Operation) -> bool:
-    return linearity.is_block(op) or (
-        op.type in _COMPILABLE
-        and all(t.dtype != tf.string and t.shape.is_fully_defined() for t in op.outputs)
+    if linearity.is_block(op) or op.type == "Placeholder":
+        return True
+    return op.type in _COMPILABLE and all(
+        t.dtype == tf.resource or (t.dtype != tf.string and t.shape.is_fully_defined())
+        for t in op.outputs
     )

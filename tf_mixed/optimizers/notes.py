@@ -10,12 +10,12 @@ import tensorflow as tf
 
 
 class Note:
-    """A float32 variable of which each replica has a copy of its own, zero at first."""
+    """A variable of which each replica has a copy of its own, zero at first."""
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, *shape: int, dtype: tf.DType = tf.float32) -> None:
         with tf.init_scope():
             self._variable = tf.Variable(
-                tf.zeros(shape),
+                tf.zeros(shape, dtype),
                 trainable=False,
                 synchronization=tf.VariableSynchronization.ON_READ,
                 aggregation=tf.VariableAggregation.MEAN,

@@ -51,10 +51,11 @@ class Wrapper(keras.optimizers.LossScaleOptimizer):
         forwards = "_forwards" in vars(self) and name not in vars(self)
         if not (forwards and self._belongs_to_inner(name) and hasattr(self.inner_optimizer, name)):
             super().__setattr__(name, value)
-        elif name == "loss_scale_factor" and value is not None:
+        elif name == "loss_scale_factor":  # Keras's wrapper sets it on whatever it wraps
             raise ValueError(
-                "`loss_scale_factor` would scale the loss a second time. For a constant scale, "
-                "use `tf_mixed.FixedLossScaleOptimizer(optimizer, scale)`."
+                f"{type(self).__name__} takes no `loss_scale_factor` and cannot be wrapped by "
+                "another optimizer: gradients would be unscaled twice. Use it on its own, or use "
+                "`tf_mixed.FixedLossScaleOptimizer` for a constant scale."
             )
         else:
             setattr(self.inner_optimizer, name, value)

@@ -1,0 +1,121 @@
+"""The models and optimizers that are timed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+import tf_mixed
+
+Workload = tuple[keras.Model, np.ndarray, np.ndarray]
+
+
+def _images(batch: int, side: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    random = np.random.default_rng(0)
+    x = random.standard_normal((batch, side, side, 3), dtype="float32")
+    return x, random.integers(0, classes, batch)
+
+
+def convnet(large: bool, frozen: bool = False) -> Workload:
+    inputs = hidden = keras.Input((32, 32, 3))
+    for width in (32, 64, 128):
+        for _ in range(2):
+            hidden = layers.Conv2D(width * (2 if large else 1), 3, padding="same", use_bias=False)(hidden)
+            hidden = layers.ReLU()(layers.BatchNormalization()(hidden))
+        hidden = layers.MaxPooling2D()(hidden)
+    keras.Model(inputs, hidden).trainable = not frozen
+    hidden = layers.Dense(128, "relu")(layers.GlobalAveragePooling2D()(hidden))
+    return keras.Model(inputs, layers.Dense(10)(hidden)), *_images(512 if large else 32, 32, 10)
+
+
+def transformer(large: bool) -> Workload:
+    batch, length, width = (64, 256, 512) if large else (16, 64, 128)
+    inputs = keras.Input((length,), dtype="int32")
+    hidden = layers.Embedding(1000, width)(inputs)
+    for _ in range(4):
+        normal = layers.LayerNormalization()(hidden)
+        hidden += layers.MultiHeadAttention(width // 64, 64)(normal, normal)
+        wide = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(hidden))
+        hidden += layers.Dense(width)(wide)
+    outputs = layers.Dense(1000)(layers.LayerNormalization()(hidden))
+    x, y = np.random.default_rng(0).integers(0, 1000, (2, batch, length), dtype="int32")
+    return keras.Model(inputs, outputs), x, y
+
+
+def resnet50(large: bool) -> Workload:
+    batch, side = (128, 224) if large else (16, 64)
+    model = keras.applications.ResNet50(
+        weights=None, input_shape=(side, side, 3), classifier_activation=None
+    )
+    return model, *_images(batch, side, 1000)
+
+
+def chain(depth: int) -> Workload:
+    inputs = hidden = keras.Input((16,))
+    for _ in range(depth):
+        hidden = layers.Dense(16, "tanh", kernel_initializer="orthogonal")(hidden)
+    random = np.random.default_rng(0)
+    x, y = random.standard_normal((32, 16), dtype="float32"), random.integers(0, 16, 32)
+    return keras.Model(inputs, hidden), x, y
+
+
+# `large` asks for the size that suits a GPU.
+MODELS: dict[str, Callable[[bool], Workload]] = {
+    "convnet": convnet,
+    "transformer": transformer,
+    "frozen": lambda large: convnet(large, frozen=True),
+    "resnet50": resnet50,
+}
+WRAPPERS: dict[str, Callable[[keras.Optimizer], keras.Optimizer]] = {
+    "float32": lambda inner: inner,
+    "stock": keras.optimizers.LossScaleOptimizer,
+    "dynamic": tf_mixed.DynamicLossScaleOptimizer,
+    "per-layer": tf_mixed.AdaptiveLossScaleOptimizer,
+    "per-layer-16": lambda inner: tf_mixed.AdaptiveLossScaleOptimizer(inner, refresh_interval=16),
+}
+
+
+def compiled(build: Callable[[], Workload], method: str, **how: Any) -> tuple[keras.Model, Any]:
+    """A model with Adam, and one batch for it."""
+    keras.utils.set_random_seed(0)
+    keras.mixed_precision.set_global_policy("float32" if method == "float32" else "mixed_float16")
+    model, x, y = build()
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(WRAPPERS[method](keras.optimizers.Adam(1e-4)), loss, **{"jit_compile": True, **how})
+    return model, (tf.constant(x), tf.constant(y))
+
+
+class Stepper:
+    """Runs a training step, and counts the steps that were not applied."""
+
+    def __init__(self, step: Callable[[], Any], optimizer: keras.Optimizer) -> None:
+        self.step, self.optimizer, self.calls = step, optimizer, 0
+
+    @classmethod
+    def of(cls, model: keras.Model, batch: Any) -> Stepper:
+        model.make_train_function()
+        return cls(lambda: model.train_function(iter([batch])), model.optimizer)
+
+    def __call__(self) -> None:
+        self.step()
+        self.calls += 1
+        self.applied = int(self.optimizer.iterations.numpy())  # waits for the device
+
+    def warm_up(self) -> Stepper:
+        """Steps until the scale has settled."""
+        self()
+        while self.applied < 3:
+            self()
+            if self.calls > 50:
+                raise RuntimeError("The scale does not settle.")
+        self.calls = self.applied
+        return self
+
+    def check(self) -> None:
+        if self.applied != self.calls:
+            raise RuntimeError("A contender skipped steps, so its time is too low.")

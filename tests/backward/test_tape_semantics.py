@@ -1,0 +1,205 @@
+"""Custom loops in which the tape, not the forward graph, decides what the gradient is."""
+
+import collections
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests import models, tools
+
+X = tf.constant(models.normal(32, 8))
+
+
+def square(y):
+    return tf.reduce_mean(tf.square(tf.cast(y, tf.float32)))
+
+
+def target_before_the_tape(model, scale, unscale):
+    target = 2 * model(X)
+    with tf.GradientTape() as tape:
+        loss = scale(square(model(X) - target))
+    return tape.gradient(loss, model.trainable_weights)
+
+
+def stop_recording(model, scale, unscale):
+    with tf.GradientTape() as tape:
+        with tape.stop_recording():
+            target = 2 * model(X)
+        loss = scale(square(model(X) - target))
+    return tape.gradient(loss, model.trainable_weights)
+
+
+def gradient_penalty(model, scale, unscale, scaled_inside=False):
+    with tf.GradientTape() as tape:
+        with tf.GradientTape() as inner:
+            inner.watch(X)
+            output = (scale if scaled_inside else tf.identity)(square(model(X)))
+        slope = inner.gradient(output, [X])
+        loss = scale(1e3 * square((unscale(slope, [X]) if scaled_inside else slope)[0]))
+    return tape.gradient(loss, model.trainable_weights)
+
+
+def scaled_gradient_penalty(model, scale, unscale):
+    return gradient_penalty(model, scale, unscale, scaled_inside=True)
+
+
+def adversarial(model, scale, unscale):
+    with tf.GradientTape() as tape:
+        tape.watch(X)
+        loss = scale(square(model(X)))
+    (slope,) = unscale(tape.gradient(loss, [X]), [X])
+    with tf.GradientTape() as tape:
+        loss = scale(square(model(X + 20 * slope)))
+    return tape.gradient(loss, model.trainable_weights)
+
+
+def two_backward_passes(model, scale, unscale):
+    with tf.GradientTape(persistent=True) as tape:
+        y = model(X)
+        losses = [scale(square(y)), scale(square(y - 1))]
+    first, second = (tape.gradient(loss, model.trainable_weights) for loss in losses)
+    return [a + 0.5 * b for a, b in zip(first, second, strict=True)]
+
+
+def gradients_of(program, builder, policy, xla=False):
+    model = tools.build(builder, policy)[0]
+    if policy == "float32":
+        return [g.numpy() for g in program(model, tf.identity, lambda g, _: g)]
+    optimizer = tools.Adaptive(tools.Recorder(), 1024)
+
+    @tf.function(jit_compile=xla)
+    def step():
+        gradients = program(model, optimizer.scale_loss, optimizer.unscale_gradients)
+        return optimizer.unscale_gradients(gradients, model.trainable_weights)
+
+    return [g.numpy() for g in step()]
+
+
+def smooth():
+    return models.classifier(X.numpy(), lambda x: models.stack(x, 2, "tanh"))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        target_before_the_tape,
+        stop_recording,
+        gradient_penalty,
+        scaled_gradient_penalty,
+        adversarial,
+        two_backward_passes,
+    ],
+)
+def test_matches_the_plain_tape(program):
+    ours = gradients_of(program, smooth, "mixed_float16")
+    assert tools.worst_error(ours, gradients_of(program, smooth, "float32")) < 0.01
+
+
+def nested(model, scale, unscale):
+    with tf.GradientTape() as tape:
+        loss = scale(square(tf.function(model)(X)))
+    return tape.gradient(loss, model.trainable_weights)
+
+
+def recomputed(model, scale, unscale):
+    with tf.GradientTape() as tape:
+        loss = scale(square(keras.remat(model)(X)))
+    return tape.gradient(loss, model.trainable_weights)
+
+
+@pytest.mark.parametrize("program", [nested, recomputed, adversarial])
+def test_deep_layers_keep_their_own_scales(program):
+    ours = gradients_of(program, models.deep_sigmoid, "mixed_float16")
+    assert tools.worst_error(ours, gradients_of(program, models.deep_sigmoid, "float32")) < 0.01
+
+
+def test_the_gradient_of_a_watched_input_is_rescued():
+    def slope(policy, wrapper):
+        model, optimizer = tools.build(models.deep_sigmoid, policy)[0], wrapper(tools.Recorder())
+
+        @tf.function
+        def step():
+            with tf.GradientTape() as tape:
+                tape.watch(X)
+                loss = optimizer.scale_loss(square(model(X)))
+            return optimizer.unscale_gradients(tape.gradient(loss, [X]), [X])
+
+        return [step()[0].numpy().astype("float64")]
+
+    reference = slope("float32", tools.Dynamic)
+    assert tools.worst_error(slope("mixed_float16", tools.Adaptive), reference) < 0.01
+    assert tools.worst_error(slope("mixed_float16", tools.Dynamic), reference) == 1
+
+
+def live_ops(builder, wrapper, policy="mixed_float16"):
+    """How many ops of each type a training step runs."""
+    model, x, y, settings = tools.build(builder, policy)
+    model.compile(wrapper(keras.optimizers.SGD()), **settings)
+    graph = tf.function(model.train_step).get_concrete_function((x, y)).graph
+    live, pending = set(), [t.op for t in graph.outputs] + list(graph.control_outputs)
+    while pending:
+        if (op := pending.pop()) not in live:
+            live.add(op)
+            pending += [t.op for t in op.inputs] + op.control_inputs
+    return collections.Counter(op.type for op in live)
+
+
+def frozen_backbone():
+    def body(x):
+        return models.stack(models.stack(x, 3, "gelu", "frozen", trainable=False), 1, "gelu")
+
+    return models.classifier(X.numpy(), body)
+
+
+def side_effect():
+    checked = tf.custom_gradient(lambda x: (x + 0, lambda g: tf.debugging.check_numerics(g, "")))
+    return models.custom(lambda m, x: m.second(checked(m.first(x))))()
+
+
+@pytest.mark.parametrize(
+    "builder",
+    [frozen_backbone, side_effect, *models.ORDINARY.values(), *models.STRUCTURES.values()],
+)
+def test_no_backward_work_is_added_or_done_twice(builder):
+    with tools.ignoring("has a side effect"):
+        ours, stock = live_ops(builder, tools.Adaptive), live_ops(builder, tools.Stock)
+    heavy = ["MatMul", "Einsum", "Conv2DBackpropInput", "TanhGrad", "StatelessWhile", "While"]
+    if "PartitionedCall" not in stock:  # we open nested functions, and stock does not
+        assert {kind: ours[kind] for kind in heavy} == {kind: stock[kind] for kind in heavy}
+    assert ours["CheckNumerics"] == stock["CheckNumerics"]
+
+
+def test_a_side_effect_is_named():
+    with pytest.warns(UserWarning, match="CheckNumerics.*side effect"):
+        live_ops(side_effect, tools.Adaptive)
+
+
+def test_a_masked_infinity_does_not_flush_the_other_entries():
+    weight, optimizer = tf.Variable([0.0, 4.0]), tools.Adaptive(keras.optimizers.SGD(), 1)
+
+    @tf.function
+    def gradient():
+        with tf.GradientTape() as tape:
+            half = tf.cast(weight, tf.float16)
+            kept = tf.where(half > 0, half, tf.zeros_like(half))
+            loss = optimizer.scale_loss(tf.reduce_sum(tf.sqrt(tf.cast(kept, tf.float32))))
+        return optimizer.unscale_gradients(tape.gradient(loss, [weight]), [weight])
+
+    np.testing.assert_array_equal(gradient()[0], [0, 0.25])
+
+
+def test_depth_has_no_limit():
+    weight, optimizer = tf.Variable(1.0), tools.Adaptive(keras.optimizers.SGD(), 1)
+
+    @tf.function(autograph=False)
+    def gradient():
+        with tf.GradientTape() as tape:
+            value = tf.cast(weight, tf.float16)
+            for i in range(1100):  # deeper than Python's recursion limit
+                value = value * (0.5 if i < 60 else -1.0)
+            loss = optimizer.scale_loss(value)
+        return optimizer.unscale_gradients(tape.gradient(loss, [weight]), [weight])
+
+    assert float(gradient()[0]) == 2.0**-60

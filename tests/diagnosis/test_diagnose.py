@@ -1,0 +1,103 @@
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import tf_mixed
+from tests import models, tools
+
+X, Y = models.normal(32, 8), models.labels(32)
+
+
+def diagnosed(builder, policy="mixed_float16"):
+    model, x, y, settings = tools.build(builder, policy)
+    model.compile("adam", **settings)
+    return tf_mixed.diagnose(model, x, y)
+
+
+def test_a_deep_sigmoid_net_needs_per_layer_scales(tmp_path):
+    report = diagnosed(lambda: models.deep_sigmoid(18), "float32")
+    first = report.layers[0]
+    assert (report.optimizer, report.first_overflow) == ("AdaptiveLossScaleOptimizer", None)
+    assert first.underflow["no_scaling"] == first.underflow["one_scale"] == 1
+    assert first.underflow["per_layer"] == 0 and first.error["per_layer"] < 0.01
+    (warning,) = report.warnings
+    assert "epsilon" in warning and "'dense_0'" in warning
+    figure = report.plot(tmp_path / "plot.png")
+    assert len(figure.axes[0].get_yticklabels()) == 19 and (tmp_path / "plot.png").exists()
+
+
+class Nested(keras.Model):
+    def __init__(self):
+        super().__init__()
+        parts = [layers.Dense(8, name="<b>$x^$"), layers.BatchNormalization(), layers.Dropout(0.5)]
+        self.block, self.head = keras.Sequential(parts, name="block"), layers.Dense(4, name="head")
+        self.recurrent = layers.SimpleRNN(4, dropout=0.5, name="rnn")
+
+    def call(self, x):
+        return self.head(self.recurrent(keras.ops.reshape(self.block(x), (-1, 2, 4))))
+
+
+def test_a_nested_model_on_a_dataset_is_measured_and_left_as_it_was(tmp_path):
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    model = Nested()
+    model.compile("adam", **models.CLASSIFY)
+    model.evaluate(X, Y, verbose=0)
+    before = tools.values(model.variables + model.metrics_variables), model.predict(X, verbose=0)
+    report = tf_mixed.diagnose(model, tf.data.Dataset.from_tensor_slices((X, Y)).batch(16))
+    tools.assert_same(tools.values(model.variables + model.metrics_variables), before[0])
+    assert model(X).dtype == tf.float16 and np.array_equal(model(X), before[1])
+
+    assert "One scale is enough" in report.verdict and not report.warnings
+    assert report.examples == 32 and all(x.error["one_scale"] < 0.02 for x in report.layers if x.error)
+    first = report.layers[0]
+    outputs = np.abs(X @ model.block.layers[0].get_weights()[0])
+    assert first.activations == pytest.approx((outputs.min(), outputs.max()), rel=1e-3)
+    assert first.headroom == pytest.approx(np.log2(65504 / outputs.max()), rel=1e-3)
+    assert sum(first.exponents.values()) == 32 * 8
+    assert max(first.exponents) == np.floor(np.log2(first.gradients[1]))
+
+    assert json.loads(report.to_json())["layers"][0]["path"] == "block/<b>$x^$"
+    assert "block/<b>$x^$" in str(report) and "<b>" not in report._repr_html_()
+    report.plot(tmp_path / "plot.png")
+
+
+def test_the_first_overflow_is_named_with_the_layers_to_keep():
+    def body(x):
+        x = layers.Dense(8, name="loud", kernel_initializer=keras.initializers.Constant(2e4))(x)
+        return layers.Dense(8, name="calm")(layers.LayerNormalization(name="norm")(x))
+
+    report = diagnosed(lambda: models.classifier(X, body), "float32")
+    assert (report.first_overflow, report.float32_layers) == ("loud", ["loud", "norm"])
+    assert report.layers[0].headroom < 0 and "to_mixed" in report.verdict
+    assert json.loads(report.to_json())["layers"][0]["error"]["one_scale"] == "inf"
+
+
+def test_a_gradient_that_is_not_linear_and_ops_that_fall_back_are_named():
+    clip = tf.custom_gradient(lambda x: (x + 0, lambda g: tf.clip_by_value(g, -1, 1)))
+
+    def body(x):
+        return layers.Lambda(clip, (16,), name="clip")(models.stack(x, 1, "tanh"))
+
+    not_linear, fall_back = diagnosed(lambda: models.classifier(X, body)).warnings
+    assert "between layer 'dense_0' and the output of 'clip' is not linear" in not_linear
+    assert "fall back to the outer scale" in fall_back and "Minimum" in fall_back
+
+
+def test_bad_data_is_not_blamed_on_float16_and_a_guessed_loss_is_said():
+    model = tools.build(lambda: models.deep_sigmoid(1))[0]
+    report = tf_mixed.diagnose(model, X * np.nan, Y)
+    assert "in float32 too" in report.verdict
+    assert "sparse categorical cross-entropy was used" in report.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "message"),
+    [(X[:, :3], Y, r"shape \(8,\).*shape \(3,\)"), (X, Y[:5], "different numbers"), (X[:0], Y[:0], "empty")],
+)
+def test_data_that_does_not_fit_is_named(x, y, message):
+    with pytest.raises(ValueError, match=message):
+        tf_mixed.diagnose(tools.build(models.mlp)[0], x, y)

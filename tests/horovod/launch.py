@@ -1,0 +1,25 @@
+"""Starts real ranks on loopback, under a time-out."""
+
+import sys
+
+from tests import tools
+from tf_mixed.horovod_setup import loopback
+
+ENVIRONMENT = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "HOROVOD_CYCLE_TIME": "2",
+}
+
+
+def launch(launcher, ranks, *arguments, timeout=420):
+    program = [sys.executable, *map(str, arguments)]
+    if launcher == "gloo":
+        command = loopback.command(ranks, program)
+    else:
+        command = ["mpirun", "-np", ranks, "--oversubscribe", "--bind-to", "none", *program]
+    return tools.run([*tools.on_loopback(), *command], timeout, **ENVIRONMENT)

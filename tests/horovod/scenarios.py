@@ -1,0 +1,314 @@
+"""Each function runs on every rank. As a program: scenarios.py FOLDER NAME..."""
+
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from pytest import approx
+
+import tf_mixed
+import tf_mixed.horovod as hvd
+from tests import models, tools
+from tests.horovod.common import (
+    SHARD,
+    Unbuilt,
+    assert_identical,
+    assert_like_one_process,
+    data,
+    fit,
+    make,
+    sgd,
+    without,
+)
+from tf_mixed import internals, step_hooks
+from tf_mixed.backward import linearity
+from tf_mixed.horovod import split
+
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def trained(kind, optimizer, bad_step=None, callbacks=(), policy="mixed_float16", **how):
+    model = make(kind, policy)
+    model.compile(optimizer, "mse", **how)
+    assert model.optimizer is optimizer
+    fit(model, *data(hvd.rank(), bad_step), callbacks)
+    return model
+
+
+@scenario
+def unbuilt_model_under_xla_with_a_nan_on_one_rank(folder):
+    optimizer = hvd.DistributedOptimizer(tools.Adaptive(sgd()))
+    model = trained("unbuilt", optimizer, bad_step=1, jit_compile=True)
+    assert (optimizer.skipped_steps.numpy(), optimizer.dynamic_scale.numpy()) == (1, 2**14)
+    assert_like_one_process(model, "unbuilt", sgd(), without(data(), 1))
+
+
+@scenario
+def bare_optimizer_in_a_graph(folder):
+    optimizer = hvd.DistributedOptimizer(sgd(), groups=2, gradient_predivide_factor=4.0)
+    model = trained("functional", optimizer, jit_compile=False, steps_per_execution=3)
+    assert float(optimizer.scale_loss(1.0)) == 2**15
+    assert_like_one_process(model, "functional", sgd(), data())
+
+
+@scenario
+def other_formats_get_no_scaling(folder):
+    for policy, tolerance in (("float32", 1e-6), ("mixed_bfloat16", 0.03)):
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1 / hvd.size(), 0.5), op=hvd.Sum)
+        model = trained("unbuilt", optimizer, policy=policy, jit_compile=False)
+        assert float(optimizer.scale_loss(1.0)) == 1
+        assert_like_one_process(model, "unbuilt", sgd(), data(), tolerance=tolerance)
+
+
+@scenario
+def stock_wrapper_in_eager_execution(folder):
+    inner = sgd()
+    optimizer = hvd.DistributedOptimizer(tools.Stock(inner, 64.0))
+    model = trained("unbuilt", optimizer, run_eagerly=True)
+    assert optimizer.inner_optimizer is inner and optimizer.dynamic_scale.numpy() == 64
+    assert_like_one_process(model, "unbuilt", sgd(), data())
+
+
+@scenario
+def sparse_gradients(folder):
+    for dense in (False, True):
+        optimizer = hvd.DistributedOptimizer(tools.Adaptive(keras.optimizers.SGD(0.1)), sparse_as_dense=dense)
+        model = trained("sparse", optimizer, jit_compile=not dense, policy="float32")
+        assert_like_one_process(model, "sparse", keras.optimizers.SGD(0.1), data(), tolerance=1e-6)
+
+
+@scenario
+def a_window_with_an_overflow(folder):
+    optimizer = hvd.DistributedOptimizer(
+        tools.Adaptive(sgd()), backward_passes_per_step=2, average_aggregated_gradients=True
+    )
+    model = make()
+    model.compile(optimizer, "mse", jit_compile=True)
+    history = fit(model, *data(hvd.rank(), 2, steps=6), [tf_mixed.OverflowGuard()])
+    assert np.isfinite(history.history["loss"]).all()
+    assert (optimizer.iterations.numpy(), optimizer.skipped_steps.numpy()) == (2, 1)
+    joined = without(data(steps=6), 2, 3)
+    assert_like_one_process(model, "functional", sgd(), joined, 2 * SHARD * hvd.size())
+
+
+@scenario
+def compression(folder):
+    for size in (1e-12, 1e6, 6e4):
+        value = size * np.linspace(1, 2, 7, dtype="float32")
+        mean = hvd.allreduce(value * (1 + hvd.rank()), compression=hvd.Compression.fp16)
+        np.testing.assert_allclose(mean, value * (hvd.size() + 1) / 2, rtol=2e-3)
+    optimizer = hvd.DistributedOptimizer(tools.Dynamic(sgd(), 256.0), compression=hvd.Compression.fp16)
+    model = trained("functional", optimizer, bad_step=2, jit_compile=True)
+    assert_like_one_process(model, "functional", sgd(), without(data(), 2))
+
+
+@scenario
+def synchronised_batch_norm(folder):
+    with pytest.warns(UserWarning, match="without XLA.*batch normalization"):
+        model = trained("batch norm", hvd.DistributedOptimizer(tools.Adaptive(sgd())), jit_compile=True)
+    assert_like_one_process(model, "plain batch norm", sgd(), data())
+    if hvd.rank() == 0:
+        model.save(folder / "batch_norm.keras")
+
+
+def split_ops(model):
+    """The op types of a split step: those under XLA, and those outside."""
+    step = tf.function(split.split_step(model, model.train_step), autograph=False)
+    ops = step.get_concrete_function(data(0)).graph.get_operations()
+    compiled = linearity.nested_ops([op for op in ops if internals.must_compile(op)])
+    return {op.type for op in compiled}, {op.type for op in ops}
+
+
+@scenario
+def all_but_the_allreduce_is_compiled(folder):
+    model = make()
+    model.compile(hvd.DistributedOptimizer(tools.Adaptive(sgd())), "mse", jit_compile=True)
+    compiled, outside = split_ops(model)
+    assert {"MatMul", "AssignAddVariableOp", "IsFinite"} <= compiled - outside
+    assert "HorovodAllreduce" in outside - compiled
+    with pytest.raises(ValueError, match="BroadcastGlobalVariablesCallback"):
+        model.fit(*data(0), verbose=0)
+
+
+@scenario
+def steps_that_cannot_be_split(folder):
+    class Twice(Unbuilt):
+        def train_step(self, data):
+            super().train_step(data)
+            return super().train_step(data)
+
+    class Peeking(Unbuilt):
+        def train_step(self, data):
+            return {**super().train_step(data), "norm": tf.norm(self.head.kernel.value)}
+
+    for cls, reason in ((Twice, "more than once"), (Peeking, "after applying gradients")):
+        model = cls()
+        model.compile(hvd.DistributedOptimizer(sgd()), "mse", jit_compile=True)
+        with pytest.warns(UserWarning, match=reason):
+            logs = fit(model, *data(hvd.rank())).history
+        assert_identical(model)
+    assert logs["norm"] == approx([np.linalg.norm(model.head.kernel.numpy())])
+
+
+@scenario
+def tape_with_a_run_of_nans_on_one_rank(folder):
+    model, optimizer = make(), tools.Adaptive(sgd(), 256.0)
+    model.compile(optimizer)
+    hvd.broadcast_variables(model.variables, 0)
+
+    @tf.function
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(tf.reduce_mean((tf.cast(model(x), tf.float32) - y) ** 2))
+        gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_variables)
+        optimizer.apply(gradients, model.trainable_variables)
+
+    for batch in tf.data.Dataset.from_tensor_slices(data(hvd.rank(), [1, 2, 3], 6)).batch(SHARD):
+        step(*batch)
+    assert optimizer.dynamic_scale.numpy() == 256
+    assert_like_one_process(model, "functional", sgd(), without(data(steps=6), 1, 2, 3))
+
+
+@scenario
+def collectives(folder):
+    rank, size = hvd.rank(), hvd.size()
+    variable = keras.Variable([float(rank)])
+    assert hvd.allreduce(variable).numpy() == [(size - 1) / 2]
+    assert hvd.allreduce(1, average=False) == size == hvd.local_size()
+    assert hvd.allreduce(tf.constant(6e4, tf.float16)) == 6e4
+    assert hvd.allgather(variable).numpy().tolist() == hvd.allgather(rank).numpy().tolist() == [*range(size)]
+    assert hvd.broadcast(variable, 1).numpy() == [1]
+    assert hvd.reducescatter(np.arange(size) * 1.0).numpy() == [rank]
+    others = [keras.Variable(rank, dtype=dtype) for dtype in ("bfloat16", "uint32")]
+    hvd.broadcast_variables([variable, *others], 1)
+    assert [int(np.sum(v.numpy())) for v in (variable, *others)] == [1, 1, 1]
+
+
+@scenario
+def learning_rates_and_metrics(folder):
+    rates = []
+    warm_up = hvd.callbacks.LearningRateWarmupCallback(0.2, 1)
+    decay = hvd.callbacks.LearningRateScheduleCallback(0.2, 0.5, start_epoch=1)
+    record = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda *_: rates.append(float(model.optimizer.learning_rate)),
+        on_epoch_end=lambda _, logs: logs.update(rank=hvd.rank()),
+    )
+    best = hvd.callbacks.BestModelCheckpoint("loss")
+    best.filepath = folder / f"best_{hvd.rank()}.keras"
+    model = make(policy="float32")
+    model.compile(hvd.DistributedOptimizer(sgd()), "mse")
+    callbacks = [warm_up, decay, record, hvd.callbacks.MetricAverageCallback(), best]
+    history = fit(model, *data(hvd.rank()), callbacks, epochs=3).history
+    assert rates == approx([*np.linspace(0.2 / hvd.size(), 0.2, 5)[1:], *[0.2] * 4, *[0.1] * 4])
+    assert history["rank"] == [(hvd.size() - 1) / 2] * 3 and history["lr"] == approx([0.2, 0.2, 0.1])
+    assert history["loss"] == hvd.broadcast_object(history["loss"], 0)
+    assert Path(best.filepath).exists() == (hvd.rank() == 0)
+
+    velocity = model.optimizer.momentums[0].numpy()
+    decay._adjust(4)
+    np.testing.assert_allclose(model.optimizer.momentums[0].numpy(), velocity / 4, rtol=1e-6)
+
+
+@scenario
+def uneven_shards_and_callbacks_on_rank_0(folder):
+    model = make(policy="float32")
+    model.compile(hvd.DistributedOptimizer(sgd()), "mse")
+    x, y = (array[: 7 if hvd.rank() == 0 else None] for array in data(hvd.rank()))
+    callbacks = [hvd.callbacks.MetricAverageCallback()]
+    if hvd.rank() == 0:
+        stop = keras.callbacks.EarlyStopping("loss", min_delta=99, mode="min")
+        callbacks += [keras.callbacks.ModelCheckpoint(folder / "last.keras"), stop]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(model, x, y, callbacks, epochs=9, validation_data=(x, y) if hvd.rank() == 0 else None)
+    assert any("ran out of data" in str(w.message) for w in caught) == (hvd.rank() > 0)
+    assert model.optimizer.iterations.numpy() == 4
+    assert_identical(model)
+
+    # Here rank 0 decides to stop only after the ranks have closed the epoch.
+    callbacks = [hvd.callbacks.MetricAverageCallback(), *callbacks[2:]]
+    fit(model, *data(hvd.rank()), callbacks, epochs=9)
+    assert model.optimizer.iterations.numpy() == 12
+
+
+@scenario
+def the_guard_stops_all_ranks(folder):
+    model = make("plain batch norm")
+    model.compile(hvd.DistributedOptimizer(tools.Adaptive(sgd())), "mse", jit_compile=True)
+    guard, monitor = tf_mixed.OverflowGuard(3, 3), tf_mixed.LossScaleMonitor()
+    x, y = data(hvd.rank(), steps=8)
+    x[SHARD:] *= np.nan if hvd.rank() == 1 else 1
+    with pytest.warns(UserWarning, match="bad input data" if hvd.rank() == 1 else "another rank"):
+        history = fit(model, x, y, [guard, monitor], epochs=3).history
+    assert guard.stopped and history["skipped_steps"] == [3] and np.isfinite(history["loss"][0])
+    assert tf_mixed.all_finite(model.weights)
+    assert not isinstance(model.train_function, step_hooks._Hooked) and model.jit_compile
+
+
+@scenario
+def ranks_that_drift_apart_are_stopped(folder):
+    def nudge(batch, logs):
+        if (batch, hvd.rank()) == (1, 1):
+            model.layers[1].kernel.assign(np.nextafter(model.layers[1].kernel.numpy(), 9, dtype="f"))
+
+    model = make(policy="float32")
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.0)), "mse")
+    with pytest.raises(RuntimeError, match="1 of 3 variables differ"):
+        fit(model, *data(hvd.rank()), [keras.callbacks.LambdaCallback(on_train_batch_end=nudge)])
+    model.compile(sgd(), "mse")
+    with pytest.raises(RuntimeError, match="DistributedOptimizer"):
+        fit(model, *data(hvd.rank()))
+
+
+def resumable(folder, killed):
+    """Two epochs on batches of 8 in all. Only rank 0 reads and writes the checkpoint."""
+    path = folder / "resume.keras"
+    model = make(policy="float32")
+    model.compile(hvd.DistributedOptimizer(tools.Adaptive(keras.optimizers.Adam(0.05), 64.0, 3)), "mse")
+    if not killed and hvd.rank() == 0:
+        model = hvd.load_model(path)
+
+    def die(epoch, logs):
+        hvd.allreduce(0)  # the checkpoint is written
+        if killed and epoch == 1 and hvd.rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), keras.callbacks.LambdaCallback(on_epoch_begin=die)]
+    if hvd.rank() == 0:
+        callbacks.append(keras.callbacks.ModelCheckpoint(path))
+    x = models.normal(32, 3)
+    shard = x[hvd.rank() :: hvd.size()]
+    model.fit(
+        *(shard, shard[:, :1], 8 // hvd.size(), 2, 0, callbacks), shuffle=False, initial_epoch=int(not killed)
+    )
+    assert model.optimizer.dynamic_scale.numpy() == 256
+    assert_like_one_process(model, "functional", keras.optimizers.Adam(0.05), [np.tile(a, (2, 1)) for a in (x, x[:, :1])], 8, 1e-5)
+
+
+@scenario
+def be_killed(folder):
+    resumable(folder, killed=True)
+
+
+@scenario
+def resume(folder):
+    resumable(folder, killed=False)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", UserWarning)
+    hvd.init()
+    for name in sys.argv[2:]:
+        SCENARIOS[name](Path(sys.argv[1]))
+        Path(sys.argv[1], f"{name}.{hvd.rank()}.passed").touch()

@@ -1,0 +1,103 @@
+"""What needs no second rank."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import horovod
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tf_mixed.horovod as hvd
+from tests import tools
+from tf_mixed.horovod import packing
+
+
+def horovod_arguments(file, name):
+    """From the source, since Horovod's Keras module does not import everywhere."""
+    tree = ast.parse((Path(horovod.__file__).parent / "tensorflow" / file).read_text())
+    node = next(n for n in ast.walk(tree) if getattr(n, "name", None) == name)
+    if isinstance(node, ast.ClassDef):
+        node = next(n for n in node.body if getattr(n, "name", None) == "__init__")
+    names = [argument.arg for argument in node.args.args if argument.arg != "self"]
+    defaults = [eval(ast.unparse(default), vars(hvd)) for default in node.args.defaults]
+    return list(zip(names, [inspect.Parameter.empty] * (len(names) - len(defaults)) + defaults, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("file", "ours"),
+    [
+        *(("keras/__init__.py", f) for f in (hvd.DistributedOptimizer, hvd.load_model)),
+        *(("keras/__init__.py", f) for f in (hvd.allreduce, hvd.allgather, hvd.broadcast)),
+        ("__init__.py", hvd.DistributedGradientTape),
+        ("functions.py", hvd.broadcast_variables),
+        *(("keras/callbacks.py", getattr(hvd.callbacks, name)) for name in hvd.callbacks.__all__),
+    ],
+)
+def test_arguments_and_defaults_are_horovod_s(file, ours):
+    expected = horovod_arguments(file, ours.__name__)
+    given = [(p.name, p.default) for p in inspect.signature(ours).parameters.values()]
+    assert given[: len(expected)] == expected
+
+
+def test_what_is_not_honoured_is_refused_by_name():
+    with pytest.raises(ValueError, match="process_set"):
+        hvd.DistributedOptimizer(keras.optimizers.SGD(), process_set=object())
+    with pytest.raises(ValueError, match="process_sets"):
+        hvd.init(process_sets="dynamic")
+    with pytest.raises(AttributeError, match="does not support `elastic`"):
+        hvd.elastic.run  # noqa: B018
+    with pytest.raises(ValueError, match="`op` must be"):
+        hvd.DistributedOptimizer(keras.optimizers.SGD(), op=hvd.Max)
+
+
+def test_a_bare_optimizer_s_constant_scale_is_kept():
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(loss_scale_factor=8.0))
+    assert float(optimizer.scale_loss(1.0)) == 8
+
+
+def test_a_float32_step_need_not_call_scale_loss():
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.5))
+    optimizer._reduction = tools.Dynamic(keras.optimizers.SGD())._reduction  # no ranks here
+    variable = keras.Variable(1.0)
+    tf.function(lambda: optimizer.apply([tf.constant(1.0)], [variable]))()
+    assert variable.numpy() == 0.5
+
+
+def simulated_average(gradients):
+    """Runs the arithmetic of compression for a list of ranks, each with a list of tensors."""
+    peaks = np.max([packing.peaks(tensors) for tensors in gradients], axis=0)
+    buffers = np.stack([packing.pack(tensors, peaks, len(gradients)) for tensors in gradients])
+    assert buffers.dtype == np.float16
+    flat = tf.reshape(packing.average(buffers), [-1])
+    return packing.unpack(flat, peaks, gradients[0], 1.0), buffers
+
+
+def test_the_average_holds_for_4096_ranks():
+    values = np.random.default_rng(0).uniform(0.5, 1, (4096, 3)).astype("float32")
+    sizes = (1e-12, 1e6)
+    averages, buffers = simulated_average([[tf.constant(s * row) for s in sizes] for row in values])
+    for size, average in zip(sizes, averages, strict=True):
+        np.testing.assert_allclose(average, size * values.mean(0, dtype="float64"), rtol=2e-3)
+
+    # The control: the same numbers, summed in float16 one after another as a ring would.
+    terms = buffers[:, 0, 0] / np.float16(4096)
+    assert np.cumsum(terms)[-1] < 0.9 * terms.sum(dtype="float64")
+
+
+@settings(max_examples=40)
+@given(st.integers(-110, 120), st.integers(1, 5), st.integers(0, 7))
+def test_any_magnitude_arrives_within_two_thousandths(exponent, ranks, length):
+    values = (np.random.default_rng(length).uniform(1, 9, (ranks, length)) * 2.0**exponent).astype("float32")
+    (average,), _ = simulated_average([[tf.constant(row)] for row in values])
+    np.testing.assert_allclose(average, values.mean(0, dtype="float64"), rtol=2e-3)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_value_on_one_rank_arrives_bad(bad):
+    (average,), _ = simulated_average([[tf.constant([1.0, 2.0])], [tf.constant([bad, 2.0])]])
+    assert not np.isfinite(average[0])

@@ -1,0 +1,69 @@
+"""Launches real ranks. Starting them is slow, so one launch runs many scenarios."""
+
+import pytest
+
+from tests import tools
+from tests.horovod import scenarios
+from tests.horovod.launch import launch
+
+CORE = ["unbuilt_model_under_xla_with_a_nan_on_one_rank", "compression"]
+LAUNCHES = {
+    ("gloo", 2): [name for name in scenarios.SCENARIOS if name not in ("be_killed", "resume")],
+    ("mpi", 2): [*CORE, "sparse_gradients", "uneven_shards_and_callbacks_on_rank_0", "be_killed"],
+    ("gloo", 4): [*CORE, "collectives"],
+    ("mpi", 4): ["bare_optimizer_in_a_graph", "collectives", "resume"],
+}
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    results = {}
+
+    def run(launcher, ranks):
+        if (launcher, ranks) not in results:
+            # Four ranks resume the job in which one of two was killed.
+            resumes = (launcher, ranks) == ("mpi", 4)
+            folder = run("mpi", 2)[0] if resumes else tmp_path_factory.mktemp("ranks")
+            if resumes:
+                (resumed := folder / "four").mkdir()
+                (folder / "resume.keras").rename(resumed / "resume.keras")
+                folder = resumed
+            names = LAUNCHES[launcher, ranks]
+            results[launcher, ranks] = folder, launch(launcher, ranks, scenarios.__file__, folder, *names)
+        return results[launcher, ranks]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks", "name"),
+    [(*how, name) for how, names in LAUNCHES.items() for name in names if name != "be_killed"],
+)
+def test_scenario(launched, launcher, ranks, name):
+    folder, result = launched(launcher, ranks)
+    assert len(list(folder.glob(f"{name}.*.passed"))) == ranks, (result.stdout + result.stderr)[-9000:]
+
+
+def test_a_killed_rank_ends_the_job(launched, tmp_path):
+    by_gloo = launch("gloo", 2, scenarios.__file__, tmp_path, "be_killed")
+    assert by_gloo.returncode != 0 and "Exit code: 137" in by_gloo.stderr
+    assert (tmp_path / "resume.keras").exists()
+    by_mpi = launched("mpi", 2)[1]
+    assert by_mpi.returncode != 0 and "signal 9" in by_mpi.stderr
+
+
+def test_a_model_saved_on_a_rank_opens_without_horovod(launched):
+    code = """
+import sys
+sys.modules["horovod"] = None
+import keras, numpy, tf_mixed
+for path in sys.argv[1:]:
+    model = keras.saving.load_model(path)
+    steps = model.optimizer.iterations.numpy()
+    model.train_on_batch(numpy.eye(3), numpy.ones(3))
+    assert model.optimizer.iterations.numpy() == steps + 1 > 1
+"""
+    folder = launched("gloo", 2)[0]
+    result = tools.run_python("-W", "error::UserWarning", "-c", code, folder / "batch_norm.keras", folder / "last.keras")
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,129 @@
+import pickle
+import signal
+
+import h5py
+import keras
+import numpy as np
+import pytest
+from keras.optimizers import Adam
+
+from tests import models, tools
+from tests.optimizers import resume
+
+DATA = tools.ROOT / "tests" / "data"
+
+
+@pytest.mark.parametrize("kind", ["adaptive", "dynamic", "fixed"])
+def test_resume_in_a_new_process_is_exact(kind, tmp_path):
+    model = resume.compiled(kind)
+    resume.train(model, range(resume.SAVED_AT))
+    resume.save(model, tmp_path)
+    expected = resume.train(model, range(resume.SAVED_AT, resume.STEPS))
+    result = tools.run_python(resume.__file__, "resume", kind, tmp_path)
+    assert result.returncode == 0, result.stderr
+    for form in resume.FORMATS:
+        tools.assert_same(list(np.load(tmp_path / f"{form}.npz").values()), expected)
+
+
+@pytest.mark.parametrize("kind", ["adaptive", "dynamic", "fixed"])
+def test_resume_after_a_kill_is_exact(kind, tmp_path):
+    assert tools.run_python(resume.__file__, "be killed", kind, tmp_path).returncode == -signal.SIGKILL
+    epochs, resumed = resume.fit_with_backup(kind, tmp_path)
+    assert epochs[0] == resume.SAVED_AT
+    tools.assert_same(resumed, resume.fit_with_backup(kind, tmp_path)[1])
+
+
+@pytest.mark.parametrize("kind", resume.KINDS)
+def test_every_setting_survives_and_an_untrained_model_saves(kind, tmp_path):
+    model = resume.compiled(kind)
+    model.save(tmp_path / "model.keras")
+    config = keras.saving.load_model(tmp_path / "model.keras").optimizer.get_config()
+    assert config == model.optimizer.get_config()
+    settings = {"fixed": {"scale": 100.0}, "paper": resume.PAPER}.get(kind, resume.OUTER)
+    assert settings.items() <= config.items()
+
+
+def test_an_optimizer_pickles_on_its_own(wrapper):
+    toy = tools.Toy(wrapper(Adam(0.1)))
+    toy.step(1, np.inf)
+    copy = pickle.loads(pickle.dumps(toy.optimizer))
+    copy.build([toy.variable])
+    tools.assert_same(tools.values(copy.variables), tools.values(toy.optimizer.variables))
+
+
+def small(optimizer, depth=1, steps=0, **compile_arguments):
+    model, x, y, settings = tools.build(lambda: models.deep_sigmoid(depth))
+    model.compile(optimizer, **settings, **compile_arguments)
+    model.optimizer.build(model.trainable_variables)
+    for _ in range(steps):
+        model.train_on_batch(x, y)
+    return model
+
+
+@pytest.mark.parametrize("saved_with", ["stock", "bare"])
+def test_weights_saved_by_keras_load_with_their_moments(wrapper, saved_with, tmp_path):
+    inner = Adam()
+    saver = tools.Stock(inner, 512.0) if saved_with == "stock" else inner
+    small(saver, steps=2, auto_scale_loss=False).save_weights(tmp_path / "a.weights.h5")
+    model = small(wrapper(Adam(), 8.0))
+    model.load_weights(tmp_path / "a.weights.h5")
+    tools.assert_same(*(tools.values(o.variables) for o in (model.optimizer.inner_optimizer, inner)))
+    takes_scale = saved_with == "stock" and wrapper is not tools.Fixed
+    assert model.optimizer.dynamic_scale.numpy() == (512 if takes_scale else 8)
+
+
+@pytest.fixture(scope="module")
+def saved_adam(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "adam.weights.h5"
+    small(tools.Adaptive(Adam(), 512.0), steps=2).save_weights(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("inner", "difference"),
+    [
+        (keras.optimizers.Adamax, "belongs to Adam, and the inner optimizer is Adamax"),
+        (lambda: Adam(amsgrad=True), "10 arrays where the optimizer has 14"),
+    ],
+)
+def test_state_that_does_not_fit_is_named_and_not_half_loaded(saved_adam, inner, difference):
+    model = small(tools.Adaptive(inner()))
+    before = tools.values(model.optimizer.variables)
+    with pytest.warns(UserWarning, match=difference):
+        model.load_weights(saved_adam)
+    tools.assert_same(tools.values(model.optimizer.variables), before)
+
+
+def test_a_shape_that_differs_is_named():
+    saver, loader = tools.Dynamic(Adam()), tools.Dynamic(Adam())
+    saver.build([keras.Variable(np.zeros(2))])
+    loader.build([keras.Variable(np.zeros(3))])
+    saver.save_own_variables(store := {})
+    with pytest.warns(UserWarning, match=r"shape \(2,\) for .*momentum', which has shape \(3,\)"):
+        loader.load_own_variables(store)
+
+
+def test_per_layer_state_that_is_dropped_is_named(saved_adam):
+    model = small(tools.Dynamic(Adam()))
+    with pytest.warns(UserWarning, match="variable_slots"):
+        model.load_weights(saved_adam)
+    assert model.optimizer.iterations.numpy() == 2
+
+
+def test_a_later_format_is_refused(tmp_path):
+    model, path = small(tools.Dynamic(Adam())), tmp_path / "a.weights.h5"
+    model.save_weights(path)
+    with h5py.File(path, "r+") as file:
+        file["optimizer/vars/format_version"][()] += 1
+    with pytest.raises(ValueError, match="Upgrade tf-mixed"):
+        model.load_weights(path)
+
+
+@pytest.mark.parametrize("kind", ["adaptive", "dynamic", "fixed"])
+def test_models_saved_in_format_1_open_whole(kind):
+    """Never regenerate these files: they stand for what users have on disk."""
+    model = keras.saving.load_model(DATA / f"format_1_{kind}.keras")
+    expected = np.load(DATA / f"format_1_{kind}.npz")
+    tools.assert_same(tools.values(model.weights + model.optimizer.variables), list(expected.values()))
+    resume.train(model, [5])
+    assert model.optimizer.iterations.numpy() == 2

@@ -1,0 +1,81 @@
+"""The form that the guarded update takes outside XLA."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from pytest import approx
+
+from tests import tools
+from tf_mixed import internals
+from tf_mixed.backward import linearity
+
+BUILT_IN = "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Nadam RMSprop SGD".split()
+
+
+def compiled_ops(function, *arguments):
+    graph = function.get_concrete_function(*arguments).graph
+    calls = [op for op in linearity.nested_ops(graph.get_operations()) if internals.must_compile(op)]
+    return linearity.nested_ops(calls)
+
+
+def updates_under_xla(toy):
+    ops = compiled_ops(toy._step, tf.constant(1.0))
+    return any(op.type == "AssignAddVariableOp" for op in ops)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_keras_optimizers_are_compiled_and_match_their_bare_selves(name):
+    def inner():
+        schedule = keras.optimizers.schedules.CosineDecay(0.1, 10, warmup_target=0.2, warmup_steps=1)
+        return getattr(keras.optimizers, name)(schedule, weight_decay=0.1, clipnorm=3.0)
+
+    ours, bare = tools.Toy(tools.Adaptive(inner())), tools.Toy(inner(), "eager")
+    assert ours.step(1, np.inf, 5, -2) == approx(bare.step(1, 5, -2), rel=1e-4)
+    assert updates_under_xla(ours)
+
+
+def test_an_inner_optimizer_that_xla_cannot_compile(wrapper):
+    class InPython(keras.optimizers.SGD):
+        def update_step(self, gradient, variable, learning_rate):
+            doubled = tf.numpy_function(lambda g: 2 * g, [gradient], tf.float32)
+            super().update_step(tf.reshape(doubled, variable.shape), variable, learning_rate)
+
+    toy = tools.Toy(wrapper(InPython(0.1)))
+    assert toy.step(1, np.nan, 1) == approx(0.6)
+    assert not updates_under_xla(toy)
+
+
+def test_variables_on_two_devices(wrapper):
+    variables = []
+    for device in ("CPU:0", "CPU:1"):
+        with tf.device(device):
+            variables.append(keras.Variable(1.0))
+    optimizer = wrapper(keras.optimizers.SGD(0.1, momentum=0.5))
+
+    @tf.function
+    def step(factor):
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(variables[0] + factor * variables[1])
+        optimizer.apply(tape.gradient(loss, variables), variables)
+
+    for factor in (np.inf, 2.0):
+        step(tf.constant(factor))
+    assert tools.values(variables) == approx([0.9, 0.8])
+
+
+def test_sparse_gradients_of_changing_length_stay_out_of_xla(wrapper):
+    table, bias = keras.Variable(np.ones((4, 1), "float32")), keras.Variable(1.0)
+    optimizer = wrapper(keras.optimizers.SGD(0.1))
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int32)])
+    def step(rows):
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(tf.reduce_sum(tf.gather(table, rows)) + bias)
+        optimizer.apply(tape.gradient(loss, [table, bias]), [table, bias])
+
+    for length in (1, 2, 3):
+        step(tf.range(length))
+    assert table.numpy().ravel() == approx([0.7, 0.8, 0.9, 1])
+    compiled = [tensor for op in compiled_ops(step) for tensor in op.outputs]
+    assert compiled and all(tensor.shape.is_fully_defined() for tensor in compiled)

@@ -1,0 +1,116 @@
+import gzip
+import json
+import os
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from tests import models, tools
+from tf_mixed import cli
+from tf_mixed.cli import npz
+from tf_mixed.demo import compare, images, tasks, trial
+
+X, Y = np.abs(models.normal(8, 8) * 9).round(), models.labels(8)
+FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+
+
+@pytest.fixture
+def files(tmp_path):
+    model, _, _, settings = tools.build(lambda: models.deep_sigmoid(1), "float32")
+    model.compile("adam", **settings)
+    model.save(tmp_path / "model.keras")
+    np.savez(tmp_path / "batch.npz", x=X, y=Y)
+    return tmp_path / "model.keras", tmp_path / "batch.npz"
+
+
+def diagnose(*arguments):
+    return cli.main(["diagnose", *map(str, arguments)])
+
+
+def test_diagnose_prints_and_writes(files, tmp_path, capsys):
+    assert diagnose(*files, "--json", tmp_path / "a.json", "--plot", tmp_path / "a.png") == 0
+    assert "One scale is enough" in capsys.readouterr().out and (tmp_path / "a.png").exists()
+    np.savez_compressed(files[1], X.astype("uint8"), Y.astype("uint8"))
+    assert diagnose(*files, "--json") == 0
+    assert json.loads(capsys.readouterr().out) == json.loads((tmp_path / "a.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"x_train": X, "y_train": Y, "x_test": X[:1], "y_test": Y[:1]},
+        {"X": X.astype(">f8"), "Y": Y},
+        {"arr_0": np.asfortranarray(X), "arr_1": Y},
+        {"labels": Y, "images": X},
+        {"x": X, "target": Y},
+    ],
+)
+def test_batches_as_people_save_them(files, arrays):
+    np.savez(files[1], **arrays)
+    tools.assert_same(npz.read(files[1], keras.saving.load_model(files[0])), (X, Y))
+
+
+class Unknown(layers.Layer):
+    def call(self, x):
+        return x
+
+
+def save_with(layer):
+    return lambda model, _: keras.Sequential([keras.Input((8,)), layer()]).save(model)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:300])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda _, batch: np.savez(batch, x=X[:, :5], y=Y), "shape (8,), and the data's have shape (5,)"),
+        (lambda _, batch: np.savez(batch, x=X, y=X), "does not fit the model or its loss"),
+        (lambda _, batch: np.savez(batch, x=X, y=Y + 9), "label value"),
+        (lambda _, batch: np.savez(batch, x=X), "needs targets"),
+        (lambda _, batch: np.savez(batch, a=X, b=Y), "none is named as an input"),
+        (lambda _, batch: np.savez(batch, X, Y, X, Y), "4 unnamed arrays"),
+        (lambda _, batch: np.savez(batch, x=np.array([{}]), y=Y), "holds Python objects"),
+        (lambda _, batch: truncate(batch), "batch.npz is truncated"),
+        (lambda _, batch: batch.unlink(), "No such file"),
+        (lambda model, _: truncate(model), "model.keras is truncated"),
+        (save_with(Unknown), "custom code 'Unknown'"),
+        (save_with(lambda: layers.Lambda(lambda x: x)), "safe mode"),
+    ],
+)
+def test_bad_files_get_one_line(files, spoil, message, capsys):
+    spoil(*files)
+    assert diagnose(*files) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and len(line) < 700
+
+
+def test_the_demo_prints_every_run(capsys):
+    assert cli.main(["demo", "--steps", "2"]) == 0
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.count("%") == 2]
+    assert len(rows) == 6
+
+
+def test_on_fashion_mnist_we_match_float32_where_stock_loses():
+    task = tasks.two_heads(images.fashion_mnist(FASHION))
+    float32, stock, ours = (trial.run(task, method, 400) for method in compare.METHODS)
+    assert abs(ours.score - float32.score) < 0.01 and stock.score < float32.score - 0.03
+    assert ours.skipped <= 4 < stock.skipped and ours.flushed < 1e-3 < stock.flushed
+
+
+def test_fashion_mnist_unpacked_or_damaged(tmp_path, capsys):
+    for part in ("train", "t10k"):
+        header = np.array([0x803, 2, 1, 1], ">u4").tobytes()
+        (tmp_path / f"{part}-images.idx3-ubyte").write_bytes(header + b"\0\xff")
+        labels = np.array([0x801, 2], ">u4").tobytes() + b"\3\4"
+        (path := tmp_path / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
+    data = images.fashion_mnist(tmp_path)
+    assert data.x_test.ravel().tolist() == [0, 1] and data.y_train.tolist() == [3, 4]
+    path.write_bytes(path.read_bytes()[:-9])
+    assert cli.main(["demo", "--fashion-mnist", str(tmp_path)]) == 1
+    assert "t10k-labels-idx1-ubyte.gz is damaged" in capsys.readouterr().err

@@ -1,0 +1,1 @@
+"""Callbacks that show and explain what the loss scale does."""

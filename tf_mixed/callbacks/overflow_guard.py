@@ -1,0 +1,81 @@
+"""`OverflowGuard`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_mixed import settings, step_hooks
+from tf_mixed.callbacks import undo
+from tf_mixed.diagnosis import cause
+from tf_mixed.optimizers.base import ScalingOptimizer
+
+
+class OverflowGuard(keras.callbacks.Callback):
+    """Makes a skipped step leave no trace, and explains skips that go on.
+
+    Batch-norm statistics and metrics stay as they were before a skipped step.
+
+    Args:
+        warn_after: The skipped steps in a row after which it warns, naming the cause.
+        stop_after: The skipped steps in a row after which `fit` ends, with the weights of the last
+            applied step. `None` never stops.
+
+    Attributes:
+        stopped: Whether it ended the last `fit`.
+        message: Its latest explanation, or `None`.
+    """
+
+    def __init__(self, warn_after: int = 20, stop_after: int | None = 100) -> None:
+        super().__init__()
+        self.warn_after = settings.count("warn_after", warn_after)
+        self.stop_after = None if stop_after is None else settings.count("stop_after", stop_after)
+        self.stopped = False
+        self.message: str | None = None
+        self._optimizers: list[ScalingOptimizer] = []
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._optimizers = step_hooks.scaling_optimizers_of(self.model, "OverflowGuard")
+        self.stopped, self.message = False, None
+        step_hooks.attach(self.model, step_hooks.Hook(1, self._watching, undo.undoing_step))
+
+    def on_train_end(self, logs: Any = None) -> None:
+        step_hooks.detach(self.model)
+
+    def _watching(self, function: step_hooks.Function) -> step_hooks.Function:
+        stop_after = self.stop_after or float("inf")
+        warn_after = min(self.warn_after, stop_after)
+        run_length, warned = 0, False
+
+        def run(iterator: Iterator[Any]) -> Any:
+            nonlocal run_length, warned
+            # Batches pass through Python, where they can be examined, only while steps are skipped.
+            batches = None
+            if run_length > 0 or warn_after == 1:
+                batches = step_hooks.next_batches(self.model, iterator)
+            logs = function(iterator if batches is None else iter(batches))
+            run_length = max(int(o.consecutive_skips.value.numpy()) for o in self._optimizers)
+            warned = warned and run_length >= warn_after
+            if batches and run_length >= stop_after:
+                self.stopped = self.model.stop_training = True
+                self._say(run_length, batches[-1], "Training stops, with the last good weights.")
+            elif batches and run_length >= warn_after and not warned:
+                warned = True
+                self._say(run_length, batches[-1], "")
+            return logs
+
+        return run
+
+    def _say(self, run_length: int, batch: Any, consequence: str) -> None:
+        optimizer = max(self._optimizers, key=lambda o: int(o.consecutive_skips.value.numpy()))
+        # The scale has backed off since the step that failed.
+        scale = float(optimizer._current_scale()) / getattr(optimizer, "backoff_factor", 1)
+        strategy = self.model.distribute_strategy
+        with tf.init_scope():
+            explanation = cause.explain(self.model, strategy.experimental_local_results(batch), scale)
+        self.message = f"The last {run_length} steps were skipped. {explanation} {consequence}".strip()
+        warnings.warn(self.message, stacklevel=2)

@@ -1,0 +1,82 @@
+"""Finds the inputs and targets in an `.npz` file."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from tf_mixed.errors import UserError
+
+# In order of preference, and in any case of letters.
+_NAMES = (
+    *(("x", "y"), ("x_train", "y_train"), ("train_x", "train_y"), ("x_test", "y_test")),
+    *(("inputs", "targets"), ("images", "labels"), ("features", "labels"), ("data", "labels")),
+)
+_FIX = "Save the batch with `np.savez('batch.npz', x=x, y=y)`."
+
+
+def read(path: Path, model: keras.Model) -> tuple[Any, Any]:
+    """The inputs and the targets, which are None if the file has none."""
+    if path.is_file() and not zipfile.is_zipfile(path):
+        raise UserError(f"{path} is truncated, or is no .npz file. {_FIX}")
+    with np.load(path, allow_pickle=False) as file:
+        inputs, targets = _choose(path, list(file), model)
+        x, y = ([_array(path, file, name) for name in names] for names in (inputs, targets))
+    symbolic = getattr(model, "input", None)
+    if isinstance(symbolic, dict) and len(symbolic) == len(x):
+        return keras.tree.pack_sequence_as(symbolic, x), _one_or_all(y)
+    return _one_or_all(x), _one_or_all(y)
+
+
+def _choose(path: Path, names: list[str], model: keras.Model) -> tuple[list[str], list[str]]:
+    inputs = [tensor.name for tensor in getattr(model, "inputs", None) or ()]
+    outputs = list(getattr(model, "output_names", None) or ())
+    if names and names == [f"arr_{index}" for index in range(len(names))]:
+        count = len(inputs) or 1
+        if len(names) not in (count, count + (len(outputs) or 1)):
+            raise UserError(
+                f"{path} holds {len(names)} unnamed arrays, and it is not clear which are the "
+                f"inputs and which the targets. {_FIX}"
+            )
+        return names[:count], names[count:]
+
+    spelled = {name.lower(): name for name in names}
+    for x, y in _NAMES:
+        if x in spelled and len(inputs) < 2:
+            chosen = [spelled[x]]
+            if y in spelled:
+                return chosen, [spelled[y]]
+            break
+    else:
+        if not inputs or not set(inputs) <= set(names):
+            raise UserError(
+                f"{path} holds the arrays {names}, and none is named as an input. {_FIX} For "
+                f"several inputs or outputs, use the model's names: {inputs + outputs}."
+            )
+        chosen = inputs
+    if outputs and set(outputs) <= set(names):
+        return chosen, outputs
+    rest = [name for name in names if name not in chosen]
+    if len(rest) > 1:
+        raise UserError(f"{path} holds {rest}, and it is not clear which are the targets. {_FIX}")
+    return chosen, rest
+
+
+def _array(path: Path, file: Any, name: str) -> np.ndarray:
+    try:
+        array = file[name]
+    except (EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        problem = "holds Python objects" if "allow_pickle" in str(error) else "is damaged"
+        raise UserError(f"'{name}' in {path} {problem}. Save an array of numbers.") from None
+    if array.dtype.kind not in "biuf":
+        raise UserError(f"'{name}' in {path} has the type {array.dtype}. Save an array of numbers.")
+    return np.asarray(array, array.dtype.newbyteorder("="))
+
+
+def _one_or_all(arrays: list[np.ndarray]) -> Any:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays) or None

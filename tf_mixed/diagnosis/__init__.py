@@ -1,0 +1,1 @@
+"""Finds float16 trouble in a model, and converts a model so as to avoid it."""

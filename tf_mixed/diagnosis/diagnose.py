@@ -1,0 +1,85 @@
+"""`diagnose`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import keras
+
+from tf_mixed import floats
+from tf_mixed.diagnosis import advice, batches, losses, measure, overflows, probe, statistics
+from tf_mixed.diagnosis.report import LayerReport, Report
+
+
+def diagnose(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    loss: Any = None,
+    batch_size: int = 32,
+    steps: int = 8,
+) -> Report:
+    """Measures what float16 does to a model's activations and gradients, and says what to do.
+
+    The model is left as it was. It runs in training mode, without dropout or other noise.
+
+    Args:
+        model: A float32 or mixed-precision model. A float32 one is judged as if it were built
+            under the `"mixed_float16"` policy.
+        x: Inputs, as for `fit`: arrays, or a batched `tf.data.Dataset`.
+        y: Targets, unless `x` is a dataset.
+        loss: A loss to use in place of the one that the model was compiled with.
+        batch_size: For arrays. Use the size that you train with, since gradients depend on it.
+        steps: How many batches to run at most.
+    """
+    data = batches.first_batches(model, x, y, batch_size, steps)
+    outputs = probe.first_outputs(model, data[0].x)
+    loss_function, guess = losses.choose(model, loss, data[0], outputs)
+    seen = measure.measure(model, loss_function, data)
+
+    paths = {**probe.layer_paths(model), model: model.name}
+    ordered = {**seen.reference, **seen.sums["one_scale"]}
+    rows = [_row(layer, paths[layer], seen) for layer in ordered]
+    half = measure.float16_policies(model)
+    overflow = next((x.name for x in seen.reference if _overflows(x, seen, x in half)), None)
+    float32 = []
+    if overflow is not None and seen.reference_is_finite:
+        kept = overflows.layers_to_keep(model, [batch.x for batch in data], half, modes=(True,))
+        float32 = [paths[layer] for layer in kept]
+    optimizer, verdict = advice.verdict(rows, seen, overflow, float32)
+    warnings = advice.warnings_for(model, seen, paths)
+    if guess:
+        warnings.append(f"The model has no loss, so {guess} was used. Compile it, or pass `loss`.")
+    examples = sum(batch.size for batch in data)
+    return Report(rows, overflow, float32, optimizer, verdict, warnings, seen.one_scale, examples)
+
+
+def _overflows(layer: keras.Layer, seen: measure.Measurements, in_float16: bool) -> bool:
+    too_large = in_float16 and seen.reference[layer].activations.largest > floats.FLOAT16_MAX
+    return too_large or seen.float16[layer].activations.largest == math.inf
+
+
+def _row(layer: keras.Layer, path: str, seen: measure.Measurements) -> LayerReport:
+    exact = seen.reference.get(layer) or measure.Seen()
+    sums = {method: by_layer[layer] for method, by_layer in seen.sums.items() if layer in by_layer}
+    activations, gradients = (
+        (r.smallest, r.largest) if r.largest else None for r in (exact.activations, exact.gradients)
+    )
+    return LayerReport(
+        name=layer.name,
+        path=path,
+        activations=activations,
+        gradients=gradients,
+        headroom=statistics.headroom(exact.activations.largest),
+        underflow={method: float(flushed / size) for method, (*_, flushed, size) in sums.items()},
+        error={method: _relative(error, norm) for method, (error, norm, *_) in sums.items()},
+        exponents=statistics.histogram(exact.exponents),
+    )
+
+
+def _relative(squared_error: float, squared_norm: float) -> float:
+    if not math.isfinite(squared_error):
+        return math.inf
+    return math.sqrt(squared_error / squared_norm) if squared_norm > 0 else 0.0

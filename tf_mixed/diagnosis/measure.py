@@ -1,0 +1,144 @@
+"""Runs the passes of a diagnosis over some batches, and sums what they show."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+
+from tf_mixed import floats
+from tf_mixed.diagnosis import passes, probe, statistics
+from tf_mixed.diagnosis.batches import Batch
+from tf_mixed.diagnosis.losses import Loss
+from tf_mixed.diagnosis.passes import Seen
+
+METHODS = ("no_scaling", "one_scale", "per_layer")
+_FIRST_SCALE = 2.0**15
+_MOST_BACKOFFS = 12
+_SETTLING_STEPS = 2
+
+Sums = dict[keras.Layer, np.ndarray]
+
+
+@dataclass
+class Measurements:
+    reference: dict[keras.Layer, Seen] = field(default_factory=lambda: defaultdict(Seen))
+    float16: dict[keras.Layer, Seen] = field(default_factory=lambda: defaultdict(Seen))
+    sums: dict[str, Sums] = field(default_factory=lambda: {method: {} for method in METHODS})
+    one_scale: float = _FIRST_SCALE
+    reference_is_finite: bool = True
+    fallback_ops: tuple[str, ...] = ()
+    notices: list[str] = field(default_factory=list)
+    is_random: bool = False
+    # If a gradient is not linear: the last layer whose output or weights it distorts.
+    distorted: keras.Layer | None = None
+
+
+def float16_policies(model: keras.Model) -> dict[keras.Layer, str]:
+    """A mixed model is taken as it is, and a float32 one as the global policy would make it."""
+    layers = probe.float_layers(model)
+    mixed = [layer for layer in layers if layer.dtype_policy.name != "float32"]
+    return dict.fromkeys(mixed or layers, "mixed_float16")
+
+
+def measure(model: keras.Model, loss: Loss, batches: Sequence[Batch]) -> Measurements:
+    meter = _Meter(model, loss)
+    for batch in batches:
+        meter.add(batch, first=batch is batches[0])
+    return meter.result
+
+
+class _Meter:
+    def __init__(self, model: keras.Model, loss: Loss) -> None:
+        self.model, self.loss, self.result = model, loss, Measurements()
+        self.owners = passes.owners(model)
+        self.half_policies = float16_policies(model)
+        self.exact = passes.WatchedPass(model, loss, with_gradient_statistics=True)
+        self.half = passes.WatchedPass(model, loss, with_gradient_statistics=False)
+        self.per_layer: passes.PerLayerPass | None = None
+
+    def add(self, batch: Batch, first: bool) -> None:
+        result = self.result
+        with probe.in_float32(self.model):
+            reference, layers = self.exact(batch, 1.0)
+            result.reference_is_finite &= passes.are_finite(reference)
+            if first and result.reference_is_finite:
+                self._check_linearity(batch, reference, layers)
+        _merge(result.reference, layers)
+        with probe.policies(self.half_policies):
+            gradients, layers = self.half(batch, 1.0)
+            _merge(result.float16, layers)
+            self._compare("no_scaling", gradients, reference)
+            curable = all(seen.activations.largest < math.inf for seen in layers.values())
+            tries = _MOST_BACKOFFS if curable and result.reference_is_finite else 0
+            self._compare("one_scale", self._with_one_scale(batch, reference, tries), reference)
+            if self.owners:
+                self._compare("per_layer", self._with_layer_scales(batch, tries), reference)
+
+    def _with_one_scale(self, batch: Batch, reference: list[Any], tries: int) -> list[Any]:
+        """Backs off as a dynamic scale would, but skips the scales that cannot fit."""
+        result = self.result
+        largest = max((np.abs(g).max(initial=0) for g in reference if g is not None), default=0)
+        while tries and float(largest) * result.one_scale > floats.FLOAT16_MAX:
+            result.one_scale /= 2
+        for _ in range(tries):
+            if passes.are_finite(gradients := self.half(batch, result.one_scale)[0]):
+                return gradients
+            result.one_scale /= 2
+        return self.half(batch, result.one_scale)[0]
+
+    def _with_layer_scales(self, batch: Batch, tries: int) -> list[Any]:
+        with contextlib.ExitStack() as stack:
+            caught = stack.enter_context(warnings.catch_warnings(record=True))
+            warnings.simplefilter("always", UserWarning)
+            if self.per_layer is None:
+                self.per_layer = passes.PerLayerPass(self.model, self.loss, self.result.one_scale)
+                for _ in range(_SETTLING_STEPS):
+                    self.per_layer(batch)
+            for _ in range(tries + 1):
+                if passes.are_finite(gradients := self.per_layer(batch)):
+                    break
+        self.result.notices += [str(w.message) for w in caught if "One scale" in str(w.message)]
+        self.result.fallback_ops = self.per_layer.optimizer._fallback_ops
+        return gradients
+
+    def _sums(self, gradients: list[Any], reference: list[Any], into: Sums) -> Sums:
+        for layer, gradient, exact in zip(self.owners, gradients, reference, strict=True):
+            if exact is not None:
+                into[layer] = into.get(layer, 0) + statistics.comparison(gradient, exact)
+        return into
+
+    def _compare(self, method: str, gradients: list[Any], reference: list[Any]) -> None:
+        self._sums(gradients, reference, self.result.sums[method])
+
+    def _check_linearity(
+        self, batch: Batch, reference: list[Any], layers: dict[keras.Layer, Seen]
+    ) -> None:
+        """In float32 a power of two changes no digit of a linear backward pass."""
+
+        def changed(scale: float) -> list[keras.Layer]:
+            gradients, scaled = self.exact(batch, scale)
+            sums = self._sums(gradients, reference, {})
+            weights = {x for x, (error, norm, *_) in sums.items() if norm > 1e-60 and error > 1e-6 * norm}
+            outputs = {
+                x
+                for x, seen in layers.items()
+                if not np.allclose(np.divide(scaled[x].gradients.largest, scale), seen.gradients.largest, 1e-3, 1e-30)
+            }
+            return [x for x in {**dict.fromkeys(weights), **layers} if x in weights | outputs] if weights else []
+
+        if distorted := changed(_FIRST_SCALE):
+            self.result.is_random = bool(changed(1.0))
+            self.result.distorted = None if self.result.is_random else distorted[-1]
+
+
+def _merge(total: dict[keras.Layer, Seen], layers: dict[keras.Layer, Seen]) -> None:
+    for layer, seen in layers.items():
+        total[layer].add(seen)

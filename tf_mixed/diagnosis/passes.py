@@ -1,0 +1,125 @@
+"""The forward and backward passes that a diagnosis runs. Each is traced once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_mixed import floats, internals
+from tf_mixed.diagnosis import probe, statistics
+from tf_mixed.diagnosis.batches import Batch
+from tf_mixed.diagnosis.losses import Loss
+from tf_mixed.diagnosis.statistics import Range
+from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
+from tf_mixed.optimizers.gradients import values_of
+
+
+@dataclass
+class Seen:
+    """One layer's outputs and the gradients at them."""
+
+    activations: Range = field(default_factory=Range)
+    gradients: Range = field(default_factory=Range)
+    exponents: np.ndarray = field(default_factory=lambda: np.zeros(256, np.int64))
+
+    def add(self, other: Seen) -> None:
+        self.activations = self.activations.merged(other.activations)
+        self.gradients = self.gradients.merged(other.gradients)
+        self.exponents = self.exponents + other.exponents
+
+
+class WatchedPass:
+    """Forward and backward under one scale, with statistics per layer."""
+
+    def __init__(self, model: keras.Model, loss: Loss, with_gradient_statistics: bool) -> None:
+        self._model, self._loss, self._with_gradients = model, loss, with_gradient_statistics
+        self._layers: list[keras.Layer] = []
+        self._function = tf.function(self._run, autograph=False, reduce_retracing=True)
+
+    def __call__(self, batch: Batch, scale: float) -> tuple[list[Any], dict[keras.Layer, Seen]]:
+        """The true gradients of the weights, and the layers in the order of their calls."""
+        gradients, calls = self._function(batch, tf.constant(scale, tf.float32))
+        layers: dict[keras.Layer, Seen] = {}
+        for layer, (activations, *backward) in zip(self._layers, calls, strict=True):
+            seen = Seen(Range(*activations.numpy().tolist()))
+            if backward:
+                seen.gradients = Range(*backward[0].numpy().tolist())
+                seen.exponents = backward[1].numpy()
+            layers.setdefault(layer, Seen()).add(seen)
+        return _arrays(gradients), layers
+
+    def _run(self, batch: Batch, scale: tf.Tensor) -> Any:
+        layers, outputs, calls = [], [], []
+
+        def observe(layer: keras.Layer, _: list[tf.Tensor], tensors: list[tf.Tensor]) -> None:
+            layers.extend([layer] * len(tensors))
+            outputs.extend(tensors)
+            with tape.stop_recording():
+                calls.extend([statistics.magnitude_range(tensor)] for tensor in tensors)
+
+        with tf.GradientTape() as tape, probe.watching(self._model, observe):
+            loss = floats.times(self._loss(batch, self._model(batch.x, training=True)), scale)
+        sources = (_weights(self._model), outputs if self._with_gradients else [])
+        gradients, at_outputs = tape.gradient(loss, sources)
+        for call, gradient in zip(calls, at_outputs, strict=False):
+            if gradient is not None:
+                values = values_of(gradient)
+                call += [statistics.magnitude_range(values), statistics.exponent_counts(values)]
+        self._layers = layers
+        return [g if g is None else floats.times(_dense(g), 1 / scale) for g in gradients], calls
+
+
+class _NoUpdate(keras.Optimizer):
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        pass
+
+
+class PerLayerPass:
+    """Forward and backward under `AdaptiveLossScaleOptimizer`, which learns but updates nothing."""
+
+    def __init__(self, model: keras.Model, loss: Loss, outer_scale: float) -> None:
+        self._model, self._loss = model, loss
+        self.optimizer = AdaptiveLossScaleOptimizer(_NoUpdate(0.0), outer_scale)
+        self.optimizer.build(_weights(model))
+        self._function = tf.function(self._run, autograph=False, reduce_retracing=True)
+
+    def __call__(self, batch: Batch) -> list[Any]:
+        gradients = _arrays(self._function(batch))
+        verdict = tf.constant(0.0 if are_finite(gradients) else np.nan)
+        self.optimizer.apply_unscaled([verdict], _weights(self._model)[:1])
+        return gradients
+
+    def _run(self, batch: Batch) -> list[Any]:
+        with tf.GradientTape() as tape:
+            with probe.watching(self._model, lambda *_: None):
+                loss = self._loss(batch, self._model(batch.x, training=True))
+            loss = self.optimizer.scale_loss(loss)
+        gradients = self.optimizer.unscale_gradients(tape.gradient(loss, _weights(self._model)))
+        return [g if g is None else _dense(g) for g in gradients]
+
+
+def are_finite(gradients: Sequence[np.ndarray | None]) -> bool:
+    return all(np.isfinite(gradient).all() for gradient in gradients if gradient is not None)
+
+
+def owners(model: keras.Model) -> list[keras.Layer]:
+    """The layer of each trainable weight."""
+    owner = {id(w): x for x in internals.all_layers(model) for w in internals.own_weights(x)}
+    return [owner[id(weight)] for weight in model.trainable_weights]
+
+
+def _weights(model: keras.Model) -> list[tf.Variable]:
+    return [weight.value for weight in model.trainable_weights]
+
+
+def _dense(gradient: Any) -> tf.Tensor:
+    return tf.convert_to_tensor(gradient)
+
+
+def _arrays(gradients: Sequence[tf.Tensor | None]) -> list[Any]:
+    return [None if gradient is None else np.asarray(gradient) for gradient in gradients]

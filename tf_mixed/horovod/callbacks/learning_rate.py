@@ -1,0 +1,115 @@
+"""Callbacks that change the learning rate as the epochs pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import horovod.tensorflow as raw
+import keras
+import tensorflow as tf
+
+from tf_mixed import internals, settings
+
+
+@tf.function(autograph=False)
+def _multiply(variables: list[tf.Variable], factor: tf.Tensor) -> None:
+    for variable in variables:
+        variable.assign(variable * tf.cast(factor, variable.dtype))
+
+
+class LearningRateScheduleCallback(keras.callbacks.Callback):
+    """Sets the rate to `initial_lr * multiplier(epoch)` from `start_epoch` until `end_epoch`.
+
+    Args:
+        initial_lr: The rate that is multiplied.
+        multiplier: A function of the epoch. A number m stands for `m ** (epoch - start_epoch)`,
+            as in Horovod 0.28.
+        start_epoch: The first epoch that is adjusted.
+        end_epoch: The first epoch that is not, or `None`.
+        staircase: Whether to adjust once per epoch, or at every batch with a fractional epoch.
+        momentum_correction: Whether momentum gathered so far follows the change of rate.
+        steps_per_epoch: Needed without `staircase` if Keras cannot tell the length of the data.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: float | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.initial_lr = settings.real("initial_lr", initial_lr, above=0)
+        self.multiplier = multiplier
+        self.start_epoch, self.end_epoch = start_epoch, end_epoch
+        self.staircase, self.momentum_correction = staircase, momentum_correction
+        self.steps_per_epoch = steps_per_epoch
+        self._epoch, self._steps = 0, 1
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.staircase:
+            return
+        # Ranks with shards of different lengths must still set the same rates.
+        lengths = raw.allgather_object(self.steps_per_epoch or self.params.get("steps"))
+        if not all(lengths):
+            raise ValueError(
+                f"{type(self).__name__} cannot tell the length of an epoch. Pass it "
+                "`steps_per_epoch`."
+            )
+        self._steps = min(lengths)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        ended = self.end_epoch is not None and self._epoch >= self.end_epoch
+        if self._epoch >= self.start_epoch and not ended and (batch == 0 or not self.staircase):
+            self._adjust(self._epoch + (0 if self.staircase else batch / self._steps))
+
+    def _adjust(self, epoch: float) -> None:
+        optimizer, by = self.model.optimizer, self.multiplier
+        old = float(optimizer.learning_rate)
+        new = self.initial_lr * (by(epoch) if callable(by) else by ** (epoch - self.start_epoch))
+        optimizer.learning_rate = float(new)
+        # Horovod changes `momentum` for one step. In Keras 3 that is a constant of the graph, so
+        # the buffers that it multiplies are changed instead.
+        velocities = internals.velocities(getattr(optimizer, "inner_optimizer", optimizer))
+        if self.momentum_correction and velocities and old > 0:
+            ratio = float(optimizer.learning_rate) / old
+            _multiply([velocity.value for velocity in velocities], tf.constant(ratio))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if logs is not None:
+            logs["lr"] = float(self.model.optimizer.learning_rate)
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the rate in a line from `initial_lr / size()` to `initial_lr` over `warmup_epochs`."""
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        def multiplier(epoch: float) -> float:
+            progress = min((epoch + 1 / self._steps) / warmup_epochs, 1)
+            return float((1 + progress * (raw.size() - 1)) / raw.size())
+
+        super().__init__(
+            initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+        )
+        self.warmup_epochs, self.verbose = warmup_epochs, verbose
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if epoch < self.warmup_epochs <= epoch + 1:
+            self._adjust(self.warmup_epochs)  # `steps_per_execution` may have passed the last batch
+            if self.verbose and raw.rank() == 0:
+                print(f"\nEpoch {epoch + 1}: the learning rate is warmed up to {self.initial_lr:g}.")
+        super().on_epoch_end(epoch, logs)
