@@ -22,6 +22,7 @@ setup(
     extras_require={
         "plot": PLOT,
         "demo": DEMO,
+        "bench": ["jax", "torch==2.13.0"],
         "test": [
             *PLOT,
             *DEMO,

@@ -17,18 +17,21 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks import guards, workloads
+from benchmarks import workloads
 
-METHODS = (*workloads.WRAPPERS, *(f"dynamic+{form}" for form in guards.FORMS[1:]))
+# A method without a suffix has the guard that the package would choose for a GPU.
+METHODS = (*workloads.WRAPPERS, "dynamic+loop", "dynamic+conditional")
 _LARGEST_STORED = 1000
 
 
-def program(model: keras.Model, batch: Any, form: str = "loop") -> tuple[dict[str, Any], list[np.ndarray]]:
+def program(
+    model: keras.Model, batch: Any, form: str = ""
+) -> tuple[dict[str, Any], list[np.ndarray]]:
     """One step as a `replay` program, and the values of its arguments."""
     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     step = tf.function(model.train_step, jit_compile=True, autograph=False)
     model.optimizer.build(model.trainable_variables)
-    with guards.using(form, lambda: [*model.trainable_variables, *inner.variables]):
+    with workloads.guarded_by(form or "selection"):
         concrete = step.get_concrete_function(batch)
         text = step.experimental_get_compiler_ir(batch)(stage="stablehlo")
     variables = {id(variable.handle): variable for variable in concrete.variables}
@@ -37,7 +40,8 @@ def program(model: keras.Model, batch: Any, form: str = "loop") -> tuple[dict[st
     values = [np.array(argument.numpy()) for argument in arguments]
     aliases = re.findall(r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", text)
     return {
-        "stablehlo": text,
+        # TensorFlow leaves in one op that is not StableHLO. A conversion to the same type will do.
+        "stablehlo": text.replace("= mhlo.copy ", "= stablehlo.convert "),
         "arguments": [_recipe(value) for value in values],
         "feedback": [[int(argument), int(output)] for argument, output in aliases],
         "iterations": next(i for i, a in enumerate(arguments) if a is inner.iterations.value),
@@ -59,14 +63,16 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--large", action="store_true", help="use the sizes that suit a GPU")
     parser.add_argument("--models", nargs="+", choices=workloads.MODELS, default=workloads.MODELS)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument(
+        "--methods", nargs="+", choices=[*METHODS, "per-layer+loop"], default=METHODS
+    )
     options = parser.parse_args(arguments)
     for name in options.models:
         (options.folder / name).mkdir(parents=True, exist_ok=True)
         for method in options.methods:
             wrapper, _, form = method.partition("+")
             build = functools.partial(workloads.MODELS[name], options.large)
-            exported, _ = program(*workloads.compiled(build, wrapper), form or "loop")
+            exported, _ = program(*workloads.compiled(build, wrapper), form)
             path = options.folder / name / f"{method}.json.gz"
             path.write_bytes(gzip.compress(json.dumps(exported).encode()))
             print(f"{path}: {path.stat().st_size / 1e6:.2f} MB", flush=True)

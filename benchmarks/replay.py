@@ -44,7 +44,12 @@ class Replay:
 
     def step(self) -> float:
         """Runs one step, whose state feeds the next, and waits for its loss as `fit` does."""
-        outputs = [out[0] for out in self.executable.execute_sharded(self.arguments).disassemble_into_single_device_arrays()]
+        outputs = [
+            out[0]
+            for out in self.executable.execute_sharded(
+                self.arguments
+            ).disassemble_into_single_device_arrays()
+        ]
         for argument, output in self.program["feedback"]:
             self.arguments[argument] = outputs[output]
         return float(outputs[0])
@@ -61,7 +66,12 @@ class Replay:
     def bytes_held(self) -> int:
         memory = self.executable.get_compiled_memory_stats()
         shared = memory.alias_size_in_bytes
-        return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes - shared
+        return (
+            memory.argument_size_in_bytes
+            + memory.output_size_in_bytes
+            + memory.temp_size_in_bytes
+            - shared
+        )
 
 
 def compare(folder: Path, rounds: int, calls: int) -> None:

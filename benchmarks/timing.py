@@ -10,7 +10,9 @@ import numpy as np
 Times = dict[str, np.ndarray]
 
 
-def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1) -> Times:
+def interleaved(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1
+) -> Times:
     """Seconds per call in each round. A contender must wait for its own result."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order = np.random.default_rng(0)

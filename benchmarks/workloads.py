@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -11,6 +13,7 @@ import tensorflow as tf
 from keras import layers
 
 import tf_mixed
+from tf_mixed.optimizers import guard
 
 Workload = tuple[keras.Model, np.ndarray, np.ndarray]
 
@@ -25,7 +28,9 @@ def convnet(large: bool, frozen: bool = False) -> Workload:
     inputs = hidden = keras.Input((32, 32, 3))
     for width in (32, 64, 128):
         for _ in range(2):
-            hidden = layers.Conv2D(width * (2 if large else 1), 3, padding="same", use_bias=False)(hidden)
+            hidden = layers.Conv2D(width * (2 if large else 1), 3, padding="same", use_bias=False)(
+                hidden
+            )
             hidden = layers.ReLU()(layers.BatchNormalization()(hidden))
         hidden = layers.MaxPooling2D()(hidden)
     keras.Model(inputs, hidden).trainable = not frozen
@@ -86,8 +91,15 @@ def compiled(build: Callable[[], Workload], method: str, **how: Any) -> tuple[ke
     keras.mixed_precision.set_global_policy("float32" if method == "float32" else "mixed_float16")
     model, x, y = build()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(WRAPPERS[method](keras.optimizers.Adam(1e-4)), loss, **{"jit_compile": True, **how})
+    model.compile(
+        WRAPPERS[method](keras.optimizers.Adam(1e-4)), loss, **{"jit_compile": True, **how}
+    )
     return model, (tf.constant(x), tf.constant(y))
+
+
+def guarded_by(form: str) -> contextlib.AbstractContextManager:
+    """Forces the "loop", "conditional" or "selection" form of the guard while a step is traced."""
+    return mock.patch.object(guard, "under_xla", lambda device: getattr(guard, f"by_{form}"))
 
 
 class Stepper:

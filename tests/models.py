@@ -67,7 +67,9 @@ def unet():
         skip = layers.Conv2D(4, 3, padding="same", activation="relu")(x)
         low = layers.SeparableConv2D(8, 3, padding="same")(layers.MaxPooling2D()(skip))
         up = layers.Conv2DTranspose(4, 2, strides=2, activation="relu")(low)
-        return layers.Concatenate()([skip, up, layers.UpSampling2D(2, interpolation="bilinear")(low)])
+        return layers.Concatenate()(
+            [skip, up, layers.UpSampling2D(2, interpolation="bilinear")(low)]
+        )
 
     return classifier(normal(4, 8, 8, 3), body)
 

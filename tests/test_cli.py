@@ -50,7 +50,7 @@ def test_diagnose_prints_and_writes(files, tmp_path, capsys):
 )
 def test_batches_as_people_save_them(files, arrays):
     np.savez(files[1], **arrays)
-    tools.assert_same(npz.read(files[1], keras.saving.load_model(files[0])), (X, Y))
+    tools.assert_same(npz.read(files[1], keras.saving.load_model(files[0], compile=False)), (X, Y))
 
 
 class Unknown(layers.Layer):
@@ -69,7 +69,10 @@ def truncate(path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda _, batch: np.savez(batch, x=X[:, :5], y=Y), "shape (8,), and the data's have shape (5,)"),
+        (
+            lambda _, batch: np.savez(batch, x=X[:, :5], y=Y),
+            "shape (8,), and the data's have shape (5,)",
+        ),
         (lambda _, batch: np.savez(batch, x=X, y=X), "does not fit the model or its loss"),
         (lambda _, batch: np.savez(batch, x=X, y=Y + 9), "label value"),
         (lambda _, batch: np.savez(batch, x=X), "needs targets"),

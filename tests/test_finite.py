@@ -43,4 +43,6 @@ def test_is_compiled_inside_a_plain_graph():
 
 @given(st.floats(floats.SMALLEST_SCALE, floats.LARGEST_SCALE, width=32))
 def test_floor_to_power_of_two(value):
-    assert float(floats.floor_to_power_of_two(tf.constant(value))) == 2.0 ** (np.frexp(value)[1] - 1)
+    assert float(floats.floor_to_power_of_two(tf.constant(value))) == 2.0 ** (
+        np.frexp(value)[1] - 1
+    )

@@ -9,11 +9,11 @@ from benchmarks import export, replay, workloads
 from tests import tools
 
 
-@pytest.mark.parametrize("method", ["stock", "per-layer", "dynamic+select"])
+@pytest.mark.parametrize("method", ["stock", "per-layer", "dynamic+loop"])
 def test_a_replay_gives_tensorflow_s_numbers(method):
     wrapper, _, form = method.partition("+")
     model, batch = workloads.compiled(functools.partial(workloads.chain, 2), wrapper)
-    program, values = export.program(model, batch, form or "loop")
+    program, values = export.program(model, batch, form)
     replayed, stepper = replay.Replay(program, values), workloads.Stepper.of(model, batch)
     for _ in range(3):
         assert replayed.step() == pytest.approx(float(stepper.step()["loss"]), rel=1e-4)
@@ -26,6 +26,8 @@ def test_a_replay_gives_tensorflow_s_numbers(method):
 def test_the_script_runs_without_tensorflow(tmp_path):
     program, _ = export.program(*workloads.compiled(lambda: workloads.chain(1), "stock"))
     (tmp_path / "stock.json.gz").write_bytes(gzip.compress(json.dumps(program).encode()))
-    code = "import sys; sys.modules['tensorflow'] = None; from benchmarks.replay import main; main()"
+    code = (
+        "import sys; sys.modules['tensorflow'] = None; from benchmarks.replay import main; main()"
+    )
     result = tools.run_python("-c", code, tmp_path, "--rounds", 2)
     assert result.returncode == 0 and "| stock |" in result.stdout, result.stderr

@@ -7,12 +7,12 @@ from tf_mixed import environment as _environment  # noqa: F401  (first: it check
 
 # isort: split
 from tf_mixed import sync_batch_norm as _sync_batch_norm  # noqa: F401  (so that saved ones load)
-from tf_mixed.optimizers import on_demand as _on_demand  # noqa: F401  (likewise)
 from tf_mixed.callbacks.monitor import LossScaleMonitor
 from tf_mixed.callbacks.overflow_guard import OverflowGuard
 from tf_mixed.diagnosis.convert import to_mixed
 from tf_mixed.diagnosis.diagnose import diagnose
 from tf_mixed.finite import all_finite
+from tf_mixed.optimizers import on_demand as _on_demand  # noqa: F401  (likewise)
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 from tf_mixed.optimizers.dynamic import DynamicLossScaleOptimizer
 from tf_mixed.optimizers.fixed import FixedLossScaleOptimizer

@@ -137,7 +137,7 @@ def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
 
 
 def copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:
-    arguments = (layer._function, layer._output_shape, layer._mask, layer.arguments)
+    arguments = (layer.function, layer._output_shape, layer.mask, layer.arguments)
     return keras.layers.Lambda(*arguments, name=layer.name)
 
 

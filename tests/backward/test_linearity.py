@@ -12,10 +12,6 @@ raw, nn = tf.raw_ops, tf.nn
 W2, W3 = normal(2, 2, 4, 4), normal(2, 2, 2, 1, 1)
 
 
-def _loop(x):
-    return tf.map_fn(lambda row: row * row, x, parallel_iterations=1)
-
-
 def _lists(x):
     items = raw.TensorListFromTensor(tensor=x, element_shape=x.shape[1:])
     shape = {"element_shape": x.shape[1:], "element_dtype": x.dtype}
@@ -23,15 +19,18 @@ def _lists(x):
     items = raw.TensorListPushBack(input_handle=items, tensor=x[0])
     items, last = raw.TensorListPopBack(input_handle=items, **shape)
     first = raw.TensorListGetItem(input_handle=items, index=0, **shape)
+    first += raw.TensorListStack(input_handle=items, **shape)
     return raw.TensorListGather(input_handle=items, indices=[1, 0], **shape) + first + last
 
 
 # These functions and their gradients hold every op of the tables.
 FORWARD = [
-    lambda x: raw.EluGrad(gradients=x, outputs=x) + raw.SeluGrad(gradients=tf.identity(x), outputs=x),
+    lambda x: (
+        raw.EluGrad(gradients=x, outputs=x) + raw.SeluGrad(gradients=tf.identity(x), outputs=x)
+    ),
     lambda x: tf.dynamic_stitch([[0], [1]], [x[:1], x[1:]]),
     *(nn.relu, nn.relu6, nn.leaky_relu, nn.softplus, nn.softsign, tf.tanh),
-    *(tf.sigmoid, tf.cumsum, tf.reduce_mean, tf.stop_gradient, tf.transpose, _loop, _lists),
+    *(tf.sigmoid, tf.cumsum, tf.reduce_mean, tf.stop_gradient, tf.transpose, _lists),
     lambda x: tf.sqrt(x * x + 1) + tf.math.rsqrt(x * x + 1) + tf.math.reciprocal(x * x + 1),
     lambda x: tf.math.divide_no_nan(x, x + 9) - tf.math.multiply_no_nan(x, x) / 3,
     lambda x: raw.Add(x=x, y=-x * x) + tf.add_n([x, x]) + tf.fill([4], x[0, 0, 0, 0]),
@@ -96,8 +95,14 @@ def comparisons():
                 tf.gradients(tf.sin(y), x)
         pairs = {op_type: [] for op_type in TABLES}
         for op in x.graph.get_operations():
-            if op.type in TABLES and op.outputs[0].dtype not in (tf.int32, tf.int64, tf.bool) and len(pairs[op.type]) < 4:
+            if (
+                op.type in TABLES
+                and op.outputs[0].dtype not in (tf.int32, tf.int64, tf.bool)
+                and len(pairs[op.type]) < 4
+            ):
                 for slots in claims(op):
+                    if op.type == "Cast" and not op.inputs[0].dtype.is_floating:
+                        continue
                     inputs = [scaled(t) if i in slots else t for i, t in enumerate(op.inputs)]
                     copy = internals.copy_op(op, inputs, [])
                     outputs = list(zip(copy.outputs, op.outputs, strict=True))[:3]

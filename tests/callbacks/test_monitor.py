@@ -23,8 +23,13 @@ def compiled(**how):
 def test_every_logger_shows_the_scale_even_if_it_comes_first(how, tmp_path, capsys):
     model, x, y = compiled(**how)
     monitor = tf_mixed.LossScaleMonitor(every=2)
-    loggers = [keras.callbacks.CSVLogger(tmp_path / "log.csv"), keras.callbacks.TensorBoard(tmp_path)]
-    history = model.fit(x, y, 8, 2, 1, [*loggers, monitor], shuffle=False, validation_data=(x, y)).history
+    loggers = [
+        keras.callbacks.CSVLogger(tmp_path / "log.csv"),
+        keras.callbacks.TensorBoard(tmp_path),
+    ]
+    history = model.fit(
+        x, y, 8, 2, 1, [*loggers, monitor], shuffle=False, validation_data=(x, y)
+    ).history
     assert (history["loss_scale"], history["skipped_steps"]) == ([512, 256], [1, 2])
     assert "val_loss" in history and "val_loss_scale" not in history
     assert "skipped_steps: 2" in capsys.readouterr().out
@@ -44,7 +49,7 @@ def test_every_logger_shows_the_scale_even_if_it_comes_first(how, tmp_path, caps
 
 def test_a_fit_that_failed_leaves_nothing_behind():
     model, x, y = compiled()
-    fail = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: 1 / 0)
+    fail = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model.fit(x, y, 8, verbose=0, callbacks=[tf_mixed.LossScaleMonitor(), fail])
     assert list(model.fit(x, y, 8, verbose=0).history) == ["loss"]

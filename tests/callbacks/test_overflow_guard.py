@@ -13,15 +13,22 @@ X, Y = models.normal(32, 8), models.labels(32)
 
 
 def compiled(middle, wrapper=tools.Dynamic, **how):
-    model = tools.build(lambda: models.classifier(X, lambda x: middle()(layers.Dense(4, name="first")(x))))[0]
-    model.compile(wrapper(keras.optimizers.SGD(), 64.0), **models.CLASSIFY, metrics=["accuracy"], **how)
+    model = tools.build(
+        lambda: models.classifier(X, lambda x: middle()(layers.Dense(4, name="first")(x)))
+    )[0]
+    model.compile(
+        wrapper(keras.optimizers.SGD(), 64.0), **models.CLASSIFY, metrics=["accuracy"], **how
+    )
     return model
 
 
 @pytest.mark.parametrize("how", ["graph", "xla", "eager", "mirrored"])
 def test_a_skipped_step_leaves_no_trace(how, mirrored):
     def run(x, y, callbacks):
-        settings = {"xla": {"jit_compile": True, "steps_per_execution": 3}, "eager": {"run_eagerly": True}}
+        settings = {
+            "xla": {"jit_compile": True, "steps_per_execution": 3},
+            "eager": {"run_eagerly": True},
+        }
         with mirrored.scope() if how == "mirrored" else contextlib.nullcontext():
             model = compiled(layers.BatchNormalization, tools.Fixed, **settings.get(how, {}))
         history = model.fit(x, y, 8, shuffle=False, verbose=0, callbacks=callbacks).history
@@ -57,7 +64,9 @@ def test_skips_that_go_on_are_explained_and_stop_the_run(middle, factor, message
     model, guard = compiled(middle, tools.Adaptive, jit_compile=True), tf_mixed.OverflowGuard()
     before = model.get_weights()
     with pytest.warns(UserWarning, match=message) as caught:
-        model.fit(np.tile(X * factor, (60, 1)), np.tile(Y, 60), epochs=5, verbose=0, callbacks=[guard])
+        model.fit(
+            np.tile(X * factor, (60, 1)), np.tile(Y, 60), epochs=5, verbose=0, callbacks=[guard]
+        )
     assert [str(w.message)[:16] for w in caught] == ["The last 20 step", "The last 100 ste"]
     assert guard.stopped and model.optimizer.skipped_steps.numpy() == 100
     tools.assert_same(model.get_weights(), before)

@@ -11,7 +11,9 @@ X = models.normal(16, 8)
 
 
 def in_float32(model):
-    named = [x for x in internals.all_layers(model) if not isinstance(x, keras.Model | layers.InputLayer)]
+    named = [
+        x for x in internals.all_layers(model) if not isinstance(x, keras.Model | layers.InputLayer)
+    ]
     return {layer.name for layer in named if layer.compute_dtype == "float32"}
 
 
@@ -24,13 +26,17 @@ def chain(*parts):
 
 
 def dense(name, gain=1.0):
-    return layers.Dense(8, name=name, kernel_initializer=keras.initializers.RandomNormal(0, gain / 3))
+    return layers.Dense(
+        8, name=name, kernel_initializer=keras.initializers.RandomNormal(0, gain / 3)
+    )
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.005), ("bfloat16", 0.05)])
 def test_outputs_unsafe_and_named_layers_stay_in_float32(dtype, tolerance):
     inner = chain(dense("named"), dense("inner"), layers.Lambda(lambda x: keras.ops.tanh(x)))
-    model = chain(dense("a"), inner, layers.Softmax(name="softmax"), layers.ReLU(name="relu"), dense("out"))
+    model = chain(
+        dense("a"), inner, layers.Softmax(name="softmax"), layers.ReLU(name="relu"), dense("out")
+    )
     model.get_layer("a").trainable = False
     mixed = tf_mixed.to_mixed(model, keep_float32=["named", layers.ReLU], dtype=dtype)
     assert in_float32(mixed) == {"named", "softmax", "relu", "out"}
@@ -45,7 +51,11 @@ def test_outputs_unsafe_and_named_layers_stay_in_float32(dtype, tolerance):
 @pytest.mark.parametrize(
     ("parts", "factor", "kept"),
     [
-        (lambda: [dense("a"), dense("up", 1e6), dense("high"), dense("down", 1e-6), dense("b")], 1, {"up", "high", "down"}),
+        (
+            lambda: [dense("a"), dense("up", 1e6), dense("high"), dense("down", 1e-6), dense("b")],
+            1,
+            {"up", "high", "down"},
+        ),
         (lambda: [dense("down", 1e-6), dense("b")], 1e6, {"down"}),
     ],
 )

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import keras
@@ -33,7 +34,7 @@ def test_a_deep_sigmoid_net_needs_per_layer_scales(tmp_path):
 class Nested(keras.Model):
     def __init__(self):
         super().__init__()
-        parts = [layers.Dense(8, name="<b>$x^$"), layers.BatchNormalization(), layers.Dropout(0.5)]
+        parts = [layers.Dense(8, name="a>b"), layers.BatchNormalization(), layers.Dropout(0.5)]
         self.block, self.head = keras.Sequential(parts, name="block"), layers.Dense(4, name="head")
         self.recurrent = layers.SimpleRNN(4, dropout=0.5, name="rnn")
 
@@ -52,7 +53,9 @@ def test_a_nested_model_on_a_dataset_is_measured_and_left_as_it_was(tmp_path):
     assert model(X).dtype == tf.float16 and np.array_equal(model(X), before[1])
 
     assert "One scale is enough" in report.verdict and not report.warnings
-    assert report.examples == 32 and all(x.error["one_scale"] < 0.02 for x in report.layers if x.error)
+    assert report.examples == 32 and all(
+        x.error["one_scale"] < 0.02 for x in report.layers if x.error
+    )
     first = report.layers[0]
     outputs = np.abs(X @ model.block.layers[0].get_weights()[0])
     assert first.activations == pytest.approx((outputs.min(), outputs.max()), rel=1e-3)
@@ -60,8 +63,9 @@ def test_a_nested_model_on_a_dataset_is_measured_and_left_as_it_was(tmp_path):
     assert sum(first.exponents.values()) == 32 * 8
     assert max(first.exponents) == np.floor(np.log2(first.gradients[1]))
 
-    assert json.loads(report.to_json())["layers"][0]["path"] == "block/<b>$x^$"
-    assert "block/<b>$x^$" in str(report) and "<b>" not in report._repr_html_()
+    assert json.loads(report.to_json())["layers"][0]["path"] == "block/a>b"
+    report.layers[0] = dataclasses.replace(first, path="<b>$x^$")
+    assert "<b>$x^$" in str(report) and "<b>" not in report._repr_html_()
     report.plot(tmp_path / "plot.png")
 
 
@@ -96,7 +100,11 @@ def test_bad_data_is_not_blamed_on_float16_and_a_guessed_loss_is_said():
 
 @pytest.mark.parametrize(
     ("x", "y", "message"),
-    [(X[:, :3], Y, r"shape \(8,\).*shape \(3,\)"), (X, Y[:5], "different numbers"), (X[:0], Y[:0], "empty")],
+    [
+        (X[:, :3], Y, r"shape \(8,\).*shape \(3,\)"),
+        (X, Y[:5], "different numbers"),
+        (X[:0], Y[:0], "empty"),
+    ],
 )
 def test_data_that_does_not_fit_is_named(x, y, message):
     with pytest.raises(ValueError, match=message):

@@ -74,4 +74,7 @@ def sgd():
 def without(joined, *steps):
     """The joined batches, less some steps."""
     size = SHARD * hvd.size()
-    return [np.delete(a.reshape(-1, size, a.shape[-1]), steps, 0).reshape(-1, a.shape[-1]) for a in joined]
+    return [
+        np.delete(a.reshape(-1, size, a.shape[-1]), steps, 0).reshape(-1, a.shape[-1])
+        for a in joined
+    ]

@@ -65,7 +65,9 @@ def bare_optimizer_in_a_graph(folder):
 @scenario
 def other_formats_get_no_scaling(folder):
     for policy, tolerance in (("float32", 1e-6), ("mixed_bfloat16", 0.03)):
-        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1 / hvd.size(), 0.5), op=hvd.Sum)
+        optimizer = hvd.DistributedOptimizer(
+            keras.optimizers.SGD(0.1 / hvd.size(), 0.5), op=hvd.Sum
+        )
         model = trained("unbuilt", optimizer, policy=policy, jit_compile=False)
         assert float(optimizer.scale_loss(1.0)) == 1
         assert_like_one_process(model, "unbuilt", sgd(), data(), tolerance=tolerance)
@@ -83,7 +85,9 @@ def stock_wrapper_in_eager_execution(folder):
 @scenario
 def sparse_gradients(folder):
     for dense in (False, True):
-        optimizer = hvd.DistributedOptimizer(tools.Adaptive(keras.optimizers.SGD(0.1)), sparse_as_dense=dense)
+        optimizer = hvd.DistributedOptimizer(
+            tools.Adaptive(keras.optimizers.SGD(0.1)), sparse_as_dense=dense
+        )
         model = trained("sparse", optimizer, jit_compile=not dense, policy="float32")
         assert_like_one_process(model, "sparse", keras.optimizers.SGD(0.1), data(), tolerance=1e-6)
 
@@ -108,7 +112,9 @@ def compression(folder):
         value = size * np.linspace(1, 2, 7, dtype="float32")
         mean = hvd.allreduce(value * (1 + hvd.rank()), compression=hvd.Compression.fp16)
         np.testing.assert_allclose(mean, value * (hvd.size() + 1) / 2, rtol=2e-3)
-    optimizer = hvd.DistributedOptimizer(tools.Dynamic(sgd(), 256.0), compression=hvd.Compression.fp16)
+    optimizer = hvd.DistributedOptimizer(
+        tools.Dynamic(sgd(), 256.0), compression=hvd.Compression.fp16
+    )
     model = trained("functional", optimizer, bad_step=2, jit_compile=True)
     assert_like_one_process(model, "functional", sgd(), without(data(), 2))
 
@@ -116,7 +122,9 @@ def compression(folder):
 @scenario
 def synchronised_batch_norm(folder):
     with pytest.warns(UserWarning, match="without XLA.*batch normalization"):
-        model = trained("batch norm", hvd.DistributedOptimizer(tools.Adaptive(sgd())), jit_compile=True)
+        model = trained(
+            "batch norm", hvd.DistributedOptimizer(tools.Adaptive(sgd())), jit_compile=True
+        )
     assert_like_one_process(model, "plain batch norm", sgd(), data())
     if hvd.rank() == 0:
         model.save(folder / "batch_norm.keras")
@@ -187,7 +195,11 @@ def collectives(folder):
     assert hvd.allreduce(variable).numpy() == [(size - 1) / 2]
     assert hvd.allreduce(1, average=False) == size == hvd.local_size()
     assert hvd.allreduce(tf.constant(6e4, tf.float16)) == 6e4
-    assert hvd.allgather(variable).numpy().tolist() == hvd.allgather(rank).numpy().tolist() == [*range(size)]
+    assert (
+        hvd.allgather(variable).numpy().tolist()
+        == hvd.allgather(rank).numpy().tolist()
+        == [*range(size)]
+    )
     assert hvd.broadcast(variable, 1).numpy() == [1]
     assert hvd.reducescatter(np.arange(size) * 1.0).numpy() == [rank]
     others = [keras.Variable(rank, dtype=dtype) for dtype in ("bfloat16", "uint32")]
@@ -201,7 +213,7 @@ def learning_rates_and_metrics(folder):
     warm_up = hvd.callbacks.LearningRateWarmupCallback(0.2, 1)
     decay = hvd.callbacks.LearningRateScheduleCallback(0.2, 0.5, start_epoch=1)
     record = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_: rates.append(float(model.optimizer.learning_rate)),
+        on_train_batch_begin=lambda *_, **__: rates.append(float(model.optimizer.learning_rate)),
         on_epoch_end=lambda _, logs: logs.update(rank=hvd.rank()),
     )
     best = hvd.callbacks.BestModelCheckpoint("loss")
@@ -211,7 +223,9 @@ def learning_rates_and_metrics(folder):
     callbacks = [warm_up, decay, record, hvd.callbacks.MetricAverageCallback(), best]
     history = fit(model, *data(hvd.rank()), callbacks, epochs=3).history
     assert rates == approx([*np.linspace(0.2 / hvd.size(), 0.2, 5)[1:], *[0.2] * 4, *[0.1] * 4])
-    assert history["rank"] == [(hvd.size() - 1) / 2] * 3 and history["lr"] == approx([0.2, 0.2, 0.1])
+    assert history["rank"] == [(hvd.size() - 1) / 2] * 3 and history["lr"] == approx(
+        [0.2, 0.2, 0.1]
+    )
     assert history["loss"] == hvd.broadcast_object(history["loss"], 0)
     assert Path(best.filepath).exists() == (hvd.rank() == 0)
 
@@ -260,7 +274,9 @@ def the_guard_stops_all_ranks(folder):
 def ranks_that_drift_apart_are_stopped(folder):
     def nudge(batch, logs):
         if (batch, hvd.rank()) == (1, 1):
-            model.layers[1].kernel.assign(np.nextafter(model.layers[1].kernel.numpy(), 9, dtype="f"))
+            model.layers[1].kernel.assign(
+                np.nextafter(model.layers[1].kernel.numpy(), 9, dtype="f")
+            )
 
     model = make(policy="float32")
     model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.0)), "mse")
@@ -275,7 +291,9 @@ def resumable(folder, killed):
     """Two epochs on batches of 8 in all. Only rank 0 reads and writes the checkpoint."""
     path = folder / "resume.keras"
     model = make(policy="float32")
-    model.compile(hvd.DistributedOptimizer(tools.Adaptive(keras.optimizers.Adam(0.05), 64.0, 3)), "mse")
+    model.compile(
+        hvd.DistributedOptimizer(tools.Adaptive(keras.optimizers.Adam(0.05), 64.0, 3)), "mse"
+    )
     if not killed and hvd.rank() == 0:
         model = hvd.load_model(path)
 
@@ -284,16 +302,28 @@ def resumable(folder, killed):
         if killed and epoch == 1 and hvd.rank() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), keras.callbacks.LambdaCallback(on_epoch_begin=die)]
+    callbacks = [
+        hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+        keras.callbacks.LambdaCallback(on_epoch_begin=die),
+    ]
     if hvd.rank() == 0:
         callbacks.append(keras.callbacks.ModelCheckpoint(path))
     x = models.normal(32, 3)
     shard = x[hvd.rank() :: hvd.size()]
     model.fit(
-        *(shard, shard[:, :1], 8 // hvd.size(), 2, 0, callbacks), shuffle=False, initial_epoch=int(not killed)
+        *(shard, shard[:, :1], 8 // hvd.size(), 2, 0, callbacks),
+        shuffle=False,
+        initial_epoch=int(not killed),
     )
     assert model.optimizer.dynamic_scale.numpy() == 256
-    assert_like_one_process(model, "functional", keras.optimizers.Adam(0.05), [np.tile(a, (2, 1)) for a in (x, x[:, :1])], 8, 1e-5)
+    assert_like_one_process(
+        model,
+        "functional",
+        keras.optimizers.Adam(0.05),
+        [np.tile(a, (2, 1)) for a in (x, x[:, :1])],
+        8,
+        1e-5,
+    )
 
 
 @scenario

@@ -25,7 +25,9 @@ def horovod_arguments(file, name):
         node = next(n for n in node.body if getattr(n, "name", None) == "__init__")
     names = [argument.arg for argument in node.args.args if argument.arg != "self"]
     defaults = [eval(ast.unparse(default), vars(hvd)) for default in node.args.defaults]
-    return list(zip(names, [inspect.Parameter.empty] * (len(names) - len(defaults)) + defaults, strict=True))
+    return list(
+        zip(names, [inspect.Parameter.empty] * (len(names) - len(defaults)) + defaults, strict=True)
+    )
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,9 @@ def test_the_average_holds_for_4096_ranks():
 @settings(max_examples=40)
 @given(st.integers(-110, 120), st.integers(1, 5), st.integers(0, 7))
 def test_any_magnitude_arrives_within_two_thousandths(exponent, ranks, length):
-    values = (np.random.default_rng(length).uniform(1, 9, (ranks, length)) * 2.0**exponent).astype("float32")
+    values = (np.random.default_rng(length).uniform(1, 9, (ranks, length)) * 2.0**exponent).astype(
+        "float32"
+    )
     (average,), _ = simulated_average([[tf.constant(row)] for row in values])
     np.testing.assert_allclose(average, values.mean(0, dtype="float64"), rtol=2e-3)
 

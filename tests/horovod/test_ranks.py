@@ -30,7 +30,10 @@ def launched(tmp_path_factory):
                 (folder / "resume.keras").rename(resumed / "resume.keras")
                 folder = resumed
             names = LAUNCHES[launcher, ranks]
-            results[launcher, ranks] = folder, launch(launcher, ranks, scenarios.__file__, folder, *names)
+            results[launcher, ranks] = (
+                folder,
+                launch(launcher, ranks, scenarios.__file__, folder, *names),
+            )
         return results[launcher, ranks]
 
     return run
@@ -42,7 +45,9 @@ def launched(tmp_path_factory):
 )
 def test_scenario(launched, launcher, ranks, name):
     folder, result = launched(launcher, ranks)
-    assert len(list(folder.glob(f"{name}.*.passed"))) == ranks, (result.stdout + result.stderr)[-9000:]
+    assert len(list(folder.glob(f"{name}.*.passed"))) == ranks, (result.stdout + result.stderr)[
+        -9000:
+    ]
 
 
 def test_a_killed_rank_ends_the_job(launched, tmp_path):
@@ -65,5 +70,7 @@ for path in sys.argv[1:]:
     assert model.optimizer.iterations.numpy() == steps + 1 > 1
 """
     folder = launched("gloo", 2)[0]
-    result = tools.run_python("-W", "error::UserWarning", "-c", code, folder / "batch_norm.keras", folder / "last.keras")
+    result = tools.run_python(
+        "-W", "error::UserWarning", "-c", code, folder / "batch_norm.keras", folder / "last.keras"
+    )
     assert result.returncode == 0, result.stderr

@@ -118,7 +118,9 @@ def test_an_overflow_lowers_only_the_layer_where_it_began(xla):
         model.train_on_batch(inputs, y)
         assert optimizer.skipped_steps.numpy() == skipped + 1
         after = optimizer.layer_scales
-        return {name[-2:]: after[name] / before[name] for name in after if after[name] != before[name]}
+        return {
+            name[-2:]: after[name] / before[name] for name in after if after[name] != before[name]
+        }
 
     for _ in range(3):
         model.train_on_batch((x, x), y)
@@ -134,7 +136,9 @@ def test_an_overflow_lowers_only_the_layer_where_it_began(xla):
 def test_an_overflow_that_flows_on_lowers_no_layer_below_it():
     def body(x):
         x = models.stack(x, 3, "tanh") * 1e-4
-        return layers.Dense(16, name="steep", kernel_initializer=keras.initializers.Constant(6e3))(x)
+        return layers.Dense(16, name="steep", kernel_initializer=keras.initializers.Constant(6e3))(
+            x
+        )
 
     model, x, y, settings = tools.build(lambda: models.classifier(models.normal(32, 8), body))
     kernel = model.get_layer("steep").kernel

@@ -22,21 +22,32 @@ def assert_like_one_device(replicas, wrapper, **inner_settings):
     [{}, {"gradient_accumulation_steps": 2, "use_ema": True, "ema_overwrite_frequency": 2}],
 )
 def test_mirrored_replicas_equal_one_device(mirrored, wrapper, inner_settings):
-    assert_like_one_device(workers.train(mirrored, wrapper, **inner_settings), wrapper, **inner_settings)
+    assert_like_one_device(
+        workers.train(mirrored, wrapper, **inner_settings), wrapper, **inner_settings
+    )
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
     ("gradients", "clip", "expected"),
-    [((1, np.inf), {}, 1), ((3e38, 3e38), {}, 1), ((3, 4), {"global_clipnorm": 1}, 0), ((1, 2), {}, -2)],
+    [
+        ((1, np.inf), {}, 1),
+        ((3e38, 3e38), {}, 1),
+        ((3, 4), {"global_clipnorm": 1}, 0),
+        ((1, 2), {}, -2),
+    ],
 )
-def test_replicas_reduce_then_check_then_clip(mirrored, wrapper, compiled, gradients, clip, expected):
+def test_replicas_reduce_then_check_then_clip(
+    mirrored, wrapper, compiled, gradients, clip, expected
+):
     with mirrored.scope():
         toy = tools.Toy(wrapper(SGD(1.0, **clip), 1.0), "eager")
 
     def replica():
         toy._train(
-            tf.constant(gradients, tf.float32)[tf.distribute.get_replica_context().replica_id_in_sync_group]
+            tf.constant(gradients, tf.float32)[
+                tf.distribute.get_replica_context().replica_id_in_sync_group
+            ]
         )
 
     with tools.ignoring("eager"):

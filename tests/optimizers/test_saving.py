@@ -27,7 +27,9 @@ def test_resume_in_a_new_process_is_exact(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["adaptive", "dynamic", "fixed"])
 def test_resume_after_a_kill_is_exact(kind, tmp_path):
-    assert tools.run_python(resume.__file__, "be killed", kind, tmp_path).returncode == -signal.SIGKILL
+    assert (
+        tools.run_python(resume.__file__, "be killed", kind, tmp_path).returncode == -signal.SIGKILL
+    )
     epochs, resumed = resume.fit_with_backup(kind, tmp_path)
     assert epochs[0] == resume.SAVED_AT
     tools.assert_same(resumed, resume.fit_with_backup(kind, tmp_path)[1])
@@ -67,7 +69,9 @@ def test_weights_saved_by_keras_load_with_their_moments(wrapper, saved_with, tmp
     small(saver, steps=2, auto_scale_loss=False).save_weights(tmp_path / "a.weights.h5")
     model = small(wrapper(Adam(), 8.0))
     model.load_weights(tmp_path / "a.weights.h5")
-    tools.assert_same(*(tools.values(o.variables) for o in (model.optimizer.inner_optimizer, inner)))
+    tools.assert_same(
+        *(tools.values(o.variables) for o in (model.optimizer.inner_optimizer, inner))
+    )
     takes_scale = saved_with == "stock" and wrapper is not tools.Fixed
     assert model.optimizer.dynamic_scale.numpy() == (512 if takes_scale else 8)
 
@@ -124,6 +128,8 @@ def test_models_saved_in_format_1_open_whole(kind):
     """Never regenerate these files: they stand for what users have on disk."""
     model = keras.saving.load_model(DATA / f"format_1_{kind}.keras")
     expected = np.load(DATA / f"format_1_{kind}.npz")
-    tools.assert_same(tools.values(model.weights + model.optimizer.variables), list(expected.values()))
+    tools.assert_same(
+        tools.values(model.weights + model.optimizer.variables), list(expected.values())
+    )
     resume.train(model, [5])
     assert model.optimizer.iterations.numpy() == 2

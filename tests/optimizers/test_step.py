@@ -140,7 +140,10 @@ def test_sparse_missing_and_overwriting_gradients(wrapper, mode):
             assert isinstance(gradient, tf.IndexedSlices)
             super().update_step(gradient, variable, learning_rate)
 
-    table, unused, amax = keras.Variable(np.ones((3, 1), "float32")), *map(keras.Variable, [1.0] * 2)
+    table, unused, amax = (
+        keras.Variable(np.ones((3, 1), "float32")),
+        *map(keras.Variable, [1.0] * 2),
+    )
     amax.overwrite_with_gradient = True
     optimizer = wrapper(SparseOnly(0.1))
 

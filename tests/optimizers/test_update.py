@@ -9,25 +9,30 @@ from pytest import approx
 from tests import tools
 from tf_mixed import internals
 from tf_mixed.backward import linearity
+from tf_mixed.optimizers import guard
 
 BUILT_IN = "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Nadam RMSprop SGD".split()
 
 
 def compiled_ops(function, *arguments):
     graph = function.get_concrete_function(*arguments).graph
-    calls = [op for op in linearity.nested_ops(graph.get_operations()) if internals.must_compile(op)]
+    calls = [
+        op for op in linearity.nested_ops(graph.get_operations()) if internals.must_compile(op)
+    ]
     return linearity.nested_ops(calls)
 
 
 def updates_under_xla(toy):
     ops = compiled_ops(toy._step, tf.constant(1.0))
-    return any(op.type == "AssignAddVariableOp" for op in ops)
+    return any(op.type == "AssignVariableOp" for op in ops)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_keras_optimizers_are_compiled_and_match_their_bare_selves(name):
     def inner():
-        schedule = keras.optimizers.schedules.CosineDecay(0.1, 10, warmup_target=0.2, warmup_steps=1)
+        schedule = keras.optimizers.schedules.CosineDecay(
+            0.1, 10, warmup_target=0.2, warmup_steps=1
+        )
         return getattr(keras.optimizers, name)(schedule, weight_decay=0.1, clipnorm=3.0)
 
     ours, bare = tools.Toy(tools.Adaptive(inner())), tools.Toy(inner(), "eager")
@@ -79,3 +84,25 @@ def test_sparse_gradients_of_changing_length_stay_out_of_xla(wrapper):
     assert table.numpy().ravel() == approx([0.7, 0.8, 0.9, 1])
     compiled = [tensor for op in compiled_ops(step) for tensor in op.outputs]
     assert compiled and all(tensor.shape.is_fully_defined() for tensor in compiled)
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_the_form_for_gpus_restores_all_that_a_skipped_update_wrote(monkeypatch, mode):
+    class Counting(keras.optimizers.Adam):
+        def update_step(self, gradient, variable, learning_rate):
+            calls.assign_add(1.0)  # a variable that the optimizer does not list
+            super().update_step(gradient, variable, learning_rate)
+
+    def run(*gradients):
+        inner = Counting(0.1, use_ema=True, gradient_accumulation_steps=2, weight_decay=0.1)
+        toy = tools.Toy(tools.Adaptive(inner), mode)
+        toy.step(*gradients)
+        return tools.values([toy.variable, *inner.variables])
+
+    calls = tf.Variable(0.0)
+    expected = run(1, 2, 3, 4)
+    assert guard.under_xla("/job:localhost/device:GPU:0") is guard.by_selection
+    monkeypatch.setattr(guard, "by_loop", guard.by_selection)
+    for got, value in zip(run(1, np.nan, 2, np.inf, 3, 4), expected, strict=True):
+        np.testing.assert_allclose(got, value, rtol=1e-6)
+    assert calls.numpy() == 4

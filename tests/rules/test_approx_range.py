@@ -31,7 +31,9 @@ def paper_factor(g, w, a, t=1e-3, most=16, most_in_all=1024):
     st.integers(-22, 13),
     st.booleans(),
     st.sampled_from([1.0, 64.0]),
-    st.tuples(st.sampled_from([1e-3, 0.1]), st.sampled_from([16.0, 1e6]), st.sampled_from([128.0, 1e9])),
+    st.tuples(
+        st.sampled_from([1e-3, 0.1]), st.sampled_from([16.0, 1e6]), st.sampled_from([128.0, 1e9])
+    ),
 )
 def test_factor_agrees_with_numpy(exponent, at_cast, accumulated, bounds):
     g = (np.maximum(models.normal(8, 6), 0) * 2.0**exponent).astype("float16")

@@ -146,7 +146,8 @@ class _Planner:
         behind = _Behind(
             frozenset().union(*(b.sources for b in inputs)),
             max(b.latest for b in inputs),
-            max(b.run for b in inputs) + (node.op.type in _SHRINKING and node.outputs[0].is_float16),
+            max(b.run for b in inputs)
+            + (node.op.type in _SHRINKING and node.outputs[0].is_float16),
         )
         paper_site = self.before_products and node.op.type in linearity.PRODUCTS
         if is_narrowing(node) or (paper_site and node.outputs[0].is_float16 and ahead.continues):

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tf_mixed import settings, step_hooks
 from tf_mixed.callbacks import undo
@@ -72,10 +71,14 @@ class OverflowGuard(keras.callbacks.Callback):
 
     def _say(self, run_length: int, batch: Any, consequence: str) -> None:
         optimizer = max(self._optimizers, key=lambda o: int(o.consecutive_skips.value.numpy()))
-        # The scale has backed off since the step that failed.
-        scale = float(optimizer._current_scale()) / getattr(optimizer, "backoff_factor", 1)
-        strategy = self.model.distribute_strategy
-        with tf.init_scope():
-            explanation = cause.explain(self.model, strategy.experimental_local_results(batch), scale)
-        self.message = f"The last {run_length} steps were skipped. {explanation} {consequence}".strip()
+        # The scale has backed off since the steps failed, perhaps until the gradients vanish.
+        scales = [
+            float(optimizer._current_scale()),
+            float(optimizer._own["last_good_scale"].numpy()),
+        ]
+        batches = self.model.distribute_strategy.experimental_local_results(batch)
+        explanation = cause.explain(self.model, batches, scales)
+        self.message = (
+            f"The last {run_length} steps were skipped. {explanation} {consequence}".strip()
+        )
         warnings.warn(self.message, stacklevel=2)

@@ -31,7 +31,9 @@ def undoing_step(model: keras.Model, step: step_hooks.Step) -> step_hooks.Step:
             undo |= finite.all_finite(old) & ~finite.all_finite(state)
 
         # Metrics are created by the first step that uses them.
-        metrics = [(v.value, old.get(id(v), tf.zeros(v.shape, v.dtype))) for v in model.metrics_variables]
+        metrics = [
+            (v.value, old.get(id(v), tf.zeros(v.shape, v.dtype))) for v in model.metrics_variables
+        ]
         _restore(undo, metrics)
         statistics = [v for v in _statistics(model) if id(v) in old]
         tf.distribute.get_replica_context().merge_call(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -25,7 +26,9 @@ def run(options: argparse.Namespace) -> None:
     except UserError:
         raise
     except (TypeError, ValueError, tf.errors.OpError) as error:
-        raise UserError(f"{options.batch} does not fit the model or its loss: {_gist(error)}") from None
+        raise UserError(
+            f"{options.batch} does not fit the model or its loss: {_gist(error)}"
+        ) from None
     print(report.to_json() if options.json == "-" else report)
     if options.json not in (None, "-"):
         Path(options.json).write_text(report.to_json() + "\n", encoding="utf-8")
@@ -45,13 +48,17 @@ def _load(path: Path) -> keras.Model:
     if not zipfile.is_zipfile(path):
         raise UserError(f"{path} is truncated, or is no Keras model. Save or copy it again.")
     try:
-        return keras.saving.load_model(path, safe_mode=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*optimizer")  # its state is not needed
+            return keras.saving.load_model(path, safe_mode=True)
     except Exception as error:  # Keras raises whatever the damaged or unknown part raised
         in_python = "Load the model in Python, and call `tf_mixed.diagnose(model, x, y)` there."
         if unknown := re.search(r"Could not locate (?:class|function) '([^']+)'", str(error)):
             raise UserError(f"{path} needs the custom code '{unknown[1]}'. {in_python}") from None
         if "safe_mode" in str(error):
-            raise UserError(f"{path} holds code, which safe mode does not run. {in_python}") from None
+            raise UserError(
+                f"{path} holds code, which safe mode does not run. {in_python}"
+            ) from None
         raise UserError(f"{path} could not be loaded: {_gist(error)}") from None
 
 

@@ -22,7 +22,9 @@ METHODS = (
 
 def compare(images: Images, steps: int) -> None:
     tf.get_logger().setLevel("ERROR")  # it takes several models in a row for retracing
-    figures = [Column(name, justify="right") for name in ("accuracy", "skipped", "flushed", "ms/step")]
+    figures = [
+        Column(name, justify="right") for name in ("accuracy", "skipped", "flushed", "ms/step")
+    ]
     table = Table("model", "method", *figures, title=f"{images.name}, {steps} steps under XLA")
     with Progress(transient=True) as progress:
         for task in (tasks.classifier(images), tasks.two_heads(images)):

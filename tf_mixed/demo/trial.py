@@ -65,7 +65,9 @@ def _flushed(model: keras.Model, x: Any, y: Any) -> float:
                 loss = model.compute_loss(x, y, model(x, training=True))
             loss = loss if optimizer is None else optimizer.scale_loss(loss)
         found = tape.gradient(loss, model.trainable_weights)
-        return optimizer.unscale_gradients(found) if isinstance(optimizer, ScalingOptimizer) else found
+        return (
+            optimizer.unscale_gradients(found) if isinstance(optimizer, ScalingOptimizer) else found
+        )
 
     ours = tf.function(lambda: gradients(model.optimizer), jit_compile=True, autograph=False)()
     with probe.in_float32(model):

@@ -59,7 +59,9 @@ def verdict(
     )
 
 
-def warnings_for(model: keras.Model, seen: Measurements, paths: dict[keras.Layer, str]) -> list[str]:
+def warnings_for(
+    model: keras.Model, seen: Measurements, paths: dict[keras.Layer, str]
+) -> list[str]:
     found = list(seen.notices)
     if seen.distorted is not None:
         order = [*seen.reference, None]

@@ -72,7 +72,11 @@ def _check_shapes(model: keras.Model, x: Any) -> None:
     for symbolic, tensor in zip(expected, given, strict=True):
         wanted = tf.TensorShape([None, *symbolic.shape[1:]])
         # Keras adds or drops a last axis of length 1.
-        fits = [tensor.shape, [*tensor.shape, 1], tensor.shape[:-1] if tensor.shape[-1:] == [1] else tensor.shape]
+        fits = [
+            tensor.shape,
+            [*tensor.shape, 1],
+            tensor.shape[:-1] if tensor.shape[-1:] == [1] else tensor.shape,
+        ]
         if not any(wanted.is_compatible_with(shape) for shape in fits):
             raise UserError(
                 f"The model takes examples of shape {tuple(symbolic.shape[1:])}, and the data's "

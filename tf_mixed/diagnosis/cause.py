@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,9 +17,9 @@ from tf_mixed.diagnosis.batches import Batch
 from tf_mixed.optimizers.gradients import values_of
 
 
-def explain(model: keras.Model, batches: Sequence[Any], scale: float) -> str:
+def explain(model: keras.Model, batches: Sequence[Any], scales: Sequence[float]) -> str:
     """The cause in the first of `batches` that has one. There is a batch per local replica."""
-    for data in batches:
+    for data, scale in itertools.product(batches, scales):
         batch = Batch(*keras.utils.unpack_x_y_sample_weight(data))
         try:
             found = _in_data(batch) or _in_model(model, batch, scale)
@@ -31,7 +32,7 @@ def explain(model: keras.Model, batches: Sequence[Any], scale: float) -> str:
             return found
     return (
         "The last batch on this process gives finite gradients, so the cause lies on another "
-        "rank, in a custom `train_step`, or in a scale that is still coming down."
+        "rank, in an earlier batch, or in a custom `train_step`."
     )
 
 
@@ -56,7 +57,9 @@ def _in_model(model: keras.Model, batch: Batch, scale: float) -> str | None:
         loss = floats.widened(losses.own_loss(model)(batch, model(batch.x, training=True)))
         scaled = loss * scale
     paths = probe.layer_paths(model)
-    largest = max((float(floats.largest_magnitude(t)) for t in probe.float_tensors(batch.x)), default=0)
+    largest = max(
+        (float(floats.largest_magnitude(t)) for t in probe.float_tensors(batch.x)), default=0
+    )
     for layer, inputs, outputs in calls:
         if not _is_bad(outputs):
             continue
@@ -104,6 +107,6 @@ def _in_backward_pass(
     where = "just after" if arrived_bad else "in"
     return (
         f"The cause is an overflow in the backward pass, {where} layer '{paths[layer]}', at a "
-        f"loss scale of 2**{math.log2(scale):.0f}. If the scale is fixed or at its minimum, lower "
-        "it. Otherwise look there for an infinite slope, as of a square root or a norm at zero."
+        f"loss scale of 2**{math.log2(scale):.0f}. A dynamic scale comes down by itself; lower "
+        "a fixed one. If no scale helps, look there for an infinite slope, as of a root at zero."
     )

@@ -36,7 +36,9 @@ def to_mixed(
     """
     if dtype not in ("float16", "bfloat16"):
         raise UserError(f'`dtype` must be "float16" or "bfloat16". Received: dtype={dtype!r}')
-    inputs = [] if sample is None else [b.x for b in batches.first_batches(model, sample, None, 32, 8)]
+    inputs = (
+        [] if sample is None else [b.x for b in batches.first_batches(model, sample, None, 32, 8)]
+    )
     if inputs:
         probe.first_outputs(model, inputs[0])
     if not model.built:
@@ -51,7 +53,9 @@ def to_mixed(
 
     copy = _copied(model, inputs)
     policies = {**dict.fromkeys(layers, "float32"), **overflows.without_containers(half)}
-    for original, layer in zip(internals.all_layers(model), internals.all_layers(copy), strict=True):
+    for original, layer in zip(
+        internals.all_layers(model), internals.all_layers(copy), strict=True
+    ):
         if original in policies:
             layer.dtype_policy = policies[original]
     return _as_mixed_model(copy, f"mixed_{dtype}")
@@ -128,7 +132,9 @@ def _copied(model: keras.Model, inputs: Sequence[Any]) -> keras.Model:
             "The model could not be copied. Give it and its custom layers a `get_config`, and "
             f"pass `sample` so that the copy can be built. Keras said: {error}"
         ) from error
-    for original, layer in zip(internals.all_layers(model), internals.all_layers(copy), strict=True):
+    for original, layer in zip(
+        internals.all_layers(model), internals.all_layers(copy), strict=True
+    ):
         layer.trainable = original.trainable
     return copy
 

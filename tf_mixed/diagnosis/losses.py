@@ -33,7 +33,12 @@ def choose(model: keras.Model, loss: Any, batch: Batch, outputs: Any) -> tuple[L
     if batch.y is None:
         return _summed(model, lambda _, output: tf.square(output)), "the mean square of the outputs"
     targets, output = keras.tree.flatten(batch.y), probe.float_tensors(outputs)[0].numpy()
-    if len(targets) == 1 and targets[0].dtype.is_integer and targets[0].shape != output.shape and output.shape[-1] > 1:
+    if (
+        len(targets) == 1
+        and targets[0].dtype.is_integer
+        and targets[0].shape != output.shape
+        and output.shape[-1] > 1
+    ):
         logits = not (output.min() >= 0 and np.allclose(output.sum(-1), 1, atol=1e-2))
         entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=logits)
         return _summed(model, entropy), "sparse categorical cross-entropy"

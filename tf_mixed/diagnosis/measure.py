@@ -126,13 +126,24 @@ class _Meter:
         def changed(scale: float) -> list[keras.Layer]:
             gradients, scaled = self.exact(batch, scale)
             sums = self._sums(gradients, reference, {})
-            weights = {x for x, (error, norm, *_) in sums.items() if norm > 1e-60 and error > 1e-6 * norm}
+            weights = {
+                x for x, (error, norm, *_) in sums.items() if norm > 1e-60 and error > 1e-6 * norm
+            }
             outputs = {
                 x
                 for x, seen in layers.items()
-                if not np.allclose(np.divide(scaled[x].gradients.largest, scale), seen.gradients.largest, 1e-3, 1e-30)
+                if not np.allclose(
+                    np.divide(scaled[x].gradients.largest, scale),
+                    seen.gradients.largest,
+                    1e-3,
+                    1e-30,
+                )
             }
-            return [x for x in {**dict.fromkeys(weights), **layers} if x in weights | outputs] if weights else []
+            return (
+                [x for x in {**dict.fromkeys(weights), **layers} if x in weights | outputs]
+                if weights
+                else []
+            )
 
         if distorted := changed(_FIRST_SCALE):
             self.result.is_random = bool(changed(1.0))

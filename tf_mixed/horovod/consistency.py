@@ -15,9 +15,10 @@ from tf_mixed.horovod import collectives
 
 @tf.function(autograph=False)
 def _differs(variables: list[tf.Variable]) -> tf.Tensor:
-    # Sums of bit patterns are exact in any order, so equal weights give equal sums on any device.
+    # Integer sums, which wrap around, are exact in any order and on any device. The bit patterns
+    # are squared so that one weight's step up does not cancel another's step down.
     words = [tf.bitcast(v, tf.uint16 if v.dtype.size == 2 else tf.uint32) for v in variables]
-    sums = tf.stack([tf.reduce_sum(tf.cast(bits, tf.int64)) for bits in words])
+    sums = tf.stack([tf.reduce_sum(tf.square(tf.cast(bits, tf.int64))) for bits in words])
     highest, minus_lowest = tf.unstack(collectives.maximum(tf.stack([sums, -sums]), "checksums"))
     return tf.not_equal(highest, -minus_lowest)
 

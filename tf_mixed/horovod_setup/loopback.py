@@ -11,7 +11,16 @@ from collections.abc import Sequence
 
 def command(ranks: int, program: Sequence[str]) -> list[str]:
     placement = ["-np", str(ranks), "-H", f"localhost:{ranks}", "--network-interface", "lo"]
-    return [sys.executable, "-P", __file__, "--gloo", "--start-timeout", "120", *placement, *program]
+    return [
+        sys.executable,
+        "-P",
+        __file__,
+        "--gloo",
+        "--start-timeout",
+        "120",
+        *placement,
+        *program,
+    ]
 
 
 def main() -> None:

@@ -17,7 +17,9 @@ def main() -> None:
     optimizer = tf_mixed.AdaptiveLossScaleOptimizer(keras.optimizers.SGD())
     model.compile(hvd.DistributedOptimizer(optimizer), loss="mse", jit_compile=True)
     x = np.random.default_rng(hvd.rank()).normal(size=(8, 4))
-    model.fit(x, x[:, :1], 4, verbose=0, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+    model.fit(
+        x, x[:, :1], 4, verbose=0, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+    )
     first, second = hvd.allgather(model.get_weights()[0][None]).numpy()
     if int(optimizer.iterations.numpy()) != 2 or not np.array_equal(first, second):
         raise RuntimeError("The two ranks did not train to the same weights.")

@@ -54,7 +54,11 @@ class Gradient(NamedTuple):
             return self
         if not internals.in_xla():  # the update is compiled only for known shapes
             known = self.scaled.shape.is_fully_defined()
-            return self if known else Gradient(tf.ensure_shape(self.scaled, variable.shape), self.factor)
+            return (
+                self
+                if known
+                else Gradient(tf.ensure_shape(self.scaled, variable.shape), self.factor)
+            )
         op = self.scaled.op
         if self.factor is not None and op.type == "Cast" and op.inputs[0].dtype == tf.float16:
             return Gradient(op.inputs[0], self.factor)  # half the bytes to read

@@ -21,8 +21,26 @@ _COMPILABLE = frozenset(
 )
 
 
+def under_xla(device: str) -> Callable[[tf.Tensor, Callable[[], object]], None]:
+    """The fastest form for variables on `device`. docs/performance.md has the measurements."""
+    return by_loop if tf.DeviceSpec.from_string(device).device_type == "CPU" else by_selection
+
+
+def by_selection(predicate: tf.Tensor, update: Callable[[], object]) -> None:
+    """The form for XLA on a GPU: always update, then keep the old value or the new.
+
+    The choice fuses into the update's kernels. A loop would stall while the host reads its
+    predicate.
+    """
+    traced = tf.function(update, autograph=False).get_concrete_function()
+    old = [(variable, tf.identity(variable)) for variable in traced.variables]
+    traced()
+    for variable, value in old:
+        variable.assign(tf.where(predicate, variable, value))
+
+
 def by_loop(predicate: tf.Tensor, update: Callable[[], object]) -> None:
-    """The form for XLA: a loop of zero or one trip.
+    """The form for XLA on a CPU: a loop of zero or one trip.
 
     A loop updates its variables in place. XLA gives the results of a conditional buffers of their
     own, and copies every weight and moment through them.
@@ -55,7 +73,9 @@ def run_compiled_if_possible(step: Callable[[], None]) -> None:
 
 def run_compiled(traced: Callable[[], Any]) -> Any:
     # Through a concrete function, since TensorFlow takes repeated first calls for retracing.
-    return tf.function(lambda: traced(), jit_compile=True, autograph=False).get_concrete_function()()
+    return tf.function(
+        lambda: traced(), jit_compile=True, autograph=False
+    ).get_concrete_function()()
 
 
 def _is_compilable(op: tf.Operation) -> bool:

@@ -49,7 +49,11 @@ def over_strategy(
     table = tf.where(is_own_row, observation, 0.0)
 
     def across_replicas(strategy: tf.distribute.Strategy, local: list[Any], table: Any) -> None:
-        pairs = [(g, floats.backend_value(v)) for g, v in zip(local, variables, strict=True) if g is not None]
+        pairs = [
+            (g, floats.backend_value(v))
+            for g, v in zip(local, variables, strict=True)
+            if g is not None
+        ]
         sums = iter(strategy.extended.batch_reduce_to("SUM", pairs))
         reduced = map_present(lambda _: Gradient(_usable(strategy, next(sums))), local)
         seen = tf.reduce_max(strategy.reduce("SUM", table, axis=None), axis=0)

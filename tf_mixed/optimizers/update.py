@@ -51,7 +51,8 @@ class Update:
 
     def _fused(self) -> None:
         verdicts = [gradient.is_finite_as(dtype) for gradient, dtype in self._pairs()]
-        self._finish(finite.conjunction(verdicts), guard.by_loop)
+        form = guard.under_xla(floats.backend_value(self.variables[0]).device)
+        self._finish(finite.conjunction(verdicts), form)
 
     def _in_stages(self) -> None:
         as_applied = [tf.cast(_local(g.scaled), dtype) for g, dtype in self._pairs()]

@@ -111,5 +111,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         if epoch < self.warmup_epochs <= epoch + 1:
             self._adjust(self.warmup_epochs)  # `steps_per_execution` may have passed the last batch
             if self.verbose and raw.rank() == 0:
-                print(f"\nEpoch {epoch + 1}: the learning rate is warmed up to {self.initial_lr:g}.")
+                print(
+                    f"\nEpoch {epoch + 1}: the learning rate is warmed up to {self.initial_lr:g}."
+                )
         super().on_epoch_end(epoch, logs)

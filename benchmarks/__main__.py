@@ -1,0 +1,44 @@
+"""Runs the benchmarks, or those named, and prints their tables."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import tensorflow as tf
+
+from benchmarks import export, ranks, replay, startup, steps, update
+
+
+def bytes_moved() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        models, methods = ["convnet", "transformer"], ["stock", "dynamic+loop", "per-layer+loop"]
+        export.main([folder, "--models", *models, "--methods", *methods])
+        replay.main(
+            [*(str(Path(folder, name)) for name in models), "--rounds", "3", "--calls", "2"]
+        )
+
+
+PARTS = {
+    "check": update.check,
+    "update": update.update,
+    "steps": steps.whole_steps,
+    "bytes": bytes_moved,
+    "callbacks": steps.callbacks,
+    "first-step": startup.first_step,
+    "tracing": startup.tracing,
+    "diagnose": startup.diagnosis,
+    "ranks": ranks.ranks,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}")
+    parts = parser.parse_args().parts or list(PARTS)
+    if unknown := [part for part in parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
+    tf.get_logger().setLevel("ERROR")
+    for part in parts:
+        PARTS[part]()
