@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,7 +13,7 @@ from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util, handle_data_util
 
 
-def current_graph() -> tf.Graph | None:
+def current_graph() -> Any:
     """The graph being traced, or None in eager execution."""
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
@@ -111,6 +111,29 @@ def track_in_checkpoints(owner: Any, name: str, variable: keras.Variable) -> Non
     owner._track_trackable(variable, name=name, overwrite=True)
 
 
+class WithScratchVariables:
+    """A mixin: variables that checkpoints leave out, but that functions in a SavedModel capture."""
+
+    def _scratch_variables(self) -> list[tf.Variable]:
+        raise NotImplementedError
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = dict(super()._trackable_children(save_type, **kwargs))  # type: ignore[misc]
+        if save_type == "savedmodel":
+            children.update({f"scratch_{i}": v for i, v in enumerate(self._scratch_variables())})
+        return children
+
+
+def on_epoch_logs(
+    model: keras.Model, edit: Callable[[Any, Callable[[Any], Any]], Any] | None
+) -> None:
+    """Has `fit` and `evaluate` take their final logs from `edit(last logs, Keras's own way)`."""
+    vars(model).pop("_get_metrics_result_or_logs", None)
+    if edit is not None:
+        original = model._get_metrics_result_or_logs
+        vars(model)["_get_metrics_result_or_logs"] = lambda logs: edit(logs, original)
+
+
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
     """`model` and the layers in it at any depth, each once, parents first."""
     return list(model._flatten_layers())
@@ -134,6 +157,16 @@ def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
     """The layer or operation that made a symbolic tensor, and its inputs in that call."""
     operation, node_index, _ = tensor._keras_history
     return operation, list(operation._inbound_nodes[node_index].input_tensors)
+
+
+@contextlib.contextmanager
+def retyped(tensor: keras.KerasTensor, dtype: str) -> Iterator[None]:
+    """Gives a symbolic tensor another dtype for a while."""
+    original, tensor._dtype = tensor._dtype, dtype
+    try:
+        yield
+    finally:
+        tensor._dtype = original
 
 
 def copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:

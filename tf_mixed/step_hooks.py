@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from tf_mixed import internals
 from tf_mixed.optimizers.base import ScalingOptimizer
 
 Step = Callable[[Any], Any]  # takes a batch, and is traced
@@ -20,6 +21,8 @@ class Hook(NamedTuple):
     wrap_function: Callable[[Function], Function]
     wrap_step: Callable[[keras.Model, Step], Step] | None = None
     compiles_itself: bool = False  # `wrap_step` takes over XLA compilation
+    step_logs: Callable[[], dict[str, float]] = dict  # more logs, for each step and the epoch
+    trained_nothing: Callable[[], bool] = bool  # asked when an epoch ends
 
 
 class _Hooked:
@@ -29,6 +32,9 @@ class _Hooked:
         self.model, self.original, self.history = model, model.train_function, model.history
         self.hooks: list[Hook] = []
         self.function: Function | None = None
+        self.plain_logs: Any = None
+        self.logs: dict[str, Any] | None = None
+        internals.on_epoch_logs(model, self.epoch_logs)
 
     def is_stale(self) -> bool:
         """Whether its `fit` ended in an exception. Each `fit` makes a new `History`."""
@@ -38,13 +44,25 @@ class _Hooked:
         if self.is_stale():
             detach(self.model)
             return self.original(iterator)
-        vars(self.model).pop("get_metrics_result", None)
         if self.function is None:
             hooks = sorted(self.hooks, key=lambda hook: -hook.depth)
             self.function = self._traced([hook for hook in hooks if hook.wrap_step])
             for hook in hooks:
                 self.function = hook.wrap_function(self.function)
-        return self.function(iterator)
+        self.plain_logs = self.function(iterator)
+        self.logs = {**(self.plain_logs or {}), **self._more_logs()}
+        return self.logs
+
+    def _more_logs(self) -> dict[str, float]:
+        return {name: value for hook in self.hooks for name, value in hook.step_logs().items()}
+
+    def epoch_logs(self, logs: Any, original: Callable[[Any], Any]) -> Any:
+        if logs is not self.logs:  # those of `evaluate`
+            return original(logs)
+        logs = original(self.plain_logs or {})
+        if any(hook.trained_nothing() for hook in self.hooks):
+            logs = dict.fromkeys(logs, float("nan"))  # an empty mean is 0, the best loss ever
+        return {**logs, **self._more_logs()}
 
     def _traced(self, hooks: list[Hook]) -> Function:
         # Kept on the original, so that the next `fit` reuses it and the next `compile` drops it.
@@ -72,7 +90,7 @@ def attach(model: keras.Model, hook: Hook) -> None:
 
 
 def detach(model: keras.Model) -> None:
-    vars(model).pop("get_metrics_result", None)
+    internals.on_epoch_logs(model, None)
     if isinstance(model.train_function, _Hooked):
         model.train_function = model.train_function.original
 
@@ -90,20 +108,6 @@ def shadowed(target: Any, name: str, value: Any) -> Iterator[None]:
         attributes.update(saved)
 
 
-def with_extra_logs(model: keras.Model, logs: Any, extra: dict[str, float]) -> Any:
-    """Adds to a step's logs, and to the epoch's if this step is its last.
-
-    Keras takes the epoch's logs from `get_metrics_result`, if that has the keys of the step's.
-    """
-
-    def once() -> dict[str, Any]:
-        del vars(model)["get_metrics_result"]
-        return {**model.get_metrics_result(), **extra}
-
-    vars(model)["get_metrics_result"] = once
-    return {**(logs or {}), **extra}
-
-
 def next_batches(model: keras.Model, iterator: Iterator[Any]) -> list[Any]:
     """The batches of one execution. As Keras does, it raises `StopIteration` if there are none."""
     batches = list(itertools.islice(iterator, model.steps_per_execution))
@@ -114,7 +118,10 @@ def next_batches(model: keras.Model, iterator: Iterator[Any]) -> list[Any]:
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """`model.optimizer` and any others that the model holds, as a GAN does."""
-    held = [getattr(model, "optimizer", None), *vars(model).values()]
+    held = [getattr(model, "optimizer", None)]
+    for value in vars(model).values():
+        value = list(value.values()) if isinstance(value, dict) else value
+        held += value if isinstance(value, list | tuple) else [value]
     return list({id(o): o for o in held if isinstance(o, keras.Optimizer)}.values())
 
 

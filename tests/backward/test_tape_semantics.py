@@ -203,3 +203,88 @@ def test_depth_has_no_limit():
         return optimizer.unscale_gradients(tape.gradient(loss, [weight]), [weight])
 
     assert float(gradient()[0]) == 2.0**-60
+
+
+def stepper(optimizer, weight, loss_of):
+    @tf.function(autograph=False)
+    def step(*arguments):
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(loss_of(tf.cast(weight, tf.float16), *arguments))
+        optimizer.apply(tape.gradient(loss, [weight]), [weight])
+
+    return step
+
+
+@pytest.mark.parametrize("mask", [tf.nn.relu, lambda x: tf.where(x > 0, x, tf.zeros_like(x))])
+def test_a_huge_entry_that_a_mask_drops_does_not_flush_the_others(mask):
+    def loss(half):
+        return tf.reduce_sum(tf.math.log(tf.cast(mask(half), tf.float32) + 1e-12))
+
+    recorder = tools.Recorder()
+    stepper(tools.Adaptive(recorder), tf.Variable([-1.0, 4.0]), loss)()
+    np.testing.assert_array_equal(recorder.gradients()[0], [0, 0.25])
+
+
+def test_an_overflow_that_a_clip_would_hide_skips_the_step():
+    clip = tf.custom_gradient(lambda x: (x + 0, lambda g: tf.clip_by_value(g, -1e3, 1e3)))
+
+    def loss(half, divisor):
+        return divisor * 1e-2 * tf.cast(clip(half) / tf.cast(divisor, tf.float16), tf.float32)
+
+    recorder = tools.Recorder()
+    optimizer = tools.Adaptive(recorder, 1024)
+    step = stepper(optimizer, tf.Variable(1.0), loss)
+    for divisor in [1.0] * 3 + [1e-3] * 4:
+        step(tf.constant(divisor))
+        assert recorder.gradients()[0] == pytest.approx(0.01, rel=0.01)
+    assert optimizer.skipped_steps.numpy() == 1
+
+
+def test_an_infinity_that_no_scale_causes_may_still_be_cleaned_away():
+    clean = tf.custom_gradient(lambda x: (x + 0, lambda g: tf.where(tf.math.is_finite(g), g, 0)))
+    recorder = tools.Recorder()
+    optimizer = tools.Adaptive(recorder, 1024)
+    step = stepper(optimizer, tf.Variable([0.0, 4.0]), lambda x: tf.reduce_sum(tf.sqrt(clean(x))))
+    for _ in range(20):
+        step()
+    np.testing.assert_array_equal(recorder.gradients()[0], [0, 0.25])
+    assert optimizer.skipped_steps.numpy() <= 4
+
+
+@pytest.mark.parametrize("wrapper", [tools.Adaptive, tools.Dynamic])
+def test_a_loss_that_overflows_while_its_gradient_fits_still_trains(wrapper):
+    optimizer = wrapper(tools.Recorder())
+    step = stepper(optimizer, tf.Variable(0.0), lambda half: tf.square(half - 300))
+    for _ in range(30):
+        step()
+    assert optimizer.iterations.numpy() >= 20 and optimizer.gradients()[0] == -600
+
+
+def test_a_penalty_whose_inner_gradient_overflows_lowers_the_scale():
+    weight, optimizer = tf.Variable(16.0), tools.Dynamic(tools.Recorder())
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                output = optimizer.scale_loss(tf.cast(weight, tf.float16) * x)
+            (slope,) = optimizer.unscale_gradients(inner.gradient(output, [x]), [x])
+            loss = optimizer.scale_loss(1e-3 * slope * slope)
+        optimizer.apply(tape.gradient(loss, [weight]), [weight])
+
+    for _ in range(20):
+        step(tf.constant(1.0, tf.float16))
+    assert optimizer.skipped_steps.numpy() == 4
+
+
+def test_float8_layers_get_stock_s_gradients():
+    def builder():
+        model, *rest = models.mlp()
+        model.quantize("float8")
+        return model, *rest
+
+    with tools.ignoring("does not have a `quantize`"):
+        ours, stock = (tools.fitted_gradients(builder, w, 4) for w in (tools.Adaptive, tools.Stock))
+    pairs = [(a, b) for a, b in zip(ours, stock, strict=True) if b.any()]
+    assert tools.worst_error(*zip(*pairs, strict=True)) < 0.01

@@ -72,3 +72,13 @@ def test_the_timeline_is_bounded_and_loses_no_skip(skips, limit, steps):
     edges = [column.first_step // steps for column in timeline.columns] + [len(skips)]
     for column, start, end in zip(timeline.columns, edges, edges[1:], strict=False):
         assert column.skipped == sum(skips[start:end])
+
+
+def test_an_evaluation_during_training_gets_no_extra_logs():
+    model, x, y = compiled()
+    seen = []
+    evaluate = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: seen.append(model.evaluate(x, y, verbose=0))
+    )
+    history = model.fit(x, y, verbose=0, callbacks=[tf_mixed.LossScaleMonitor(), evaluate])
+    assert np.ndim(seen[0]) == 0 and history.history["skipped_steps"] == [1]

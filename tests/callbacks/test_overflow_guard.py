@@ -70,3 +70,16 @@ def test_skips_that_go_on_are_explained_and_stop_the_run(middle, factor, message
     assert [str(w.message)[:16] for w in caught] == ["The last 20 step", "The last 100 ste"]
     assert guard.stopped and model.optimizer.skipped_steps.numpy() == 100
     tools.assert_same(model.get_weights(), before)
+    assert np.isnan(model.history.history["loss"]).all()  # not the 0 of an empty mean
+
+
+def test_a_custom_step_keeps_its_own_logs_and_its_listed_optimizers_count():
+    class Custom(keras.Model):
+        def train_step(self, data):
+            return {"loss": tf.constant(0.5), "other": tf.constant(1.0)}
+
+    model = Custom()
+    model.all_optimizers = [tools.Dynamic(keras.optimizers.SGD())]
+    model.compile()
+    history = model.fit(X, verbose=0, callbacks=[tf_mixed.OverflowGuard()]).history
+    assert history["loss"] == [0.5]

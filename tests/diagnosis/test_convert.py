@@ -113,3 +113,37 @@ def test_mistakes_are_named():
         tf_mixed.to_mixed(chain(dense("a")), dtype="int8")
     with pytest.raises(ValueError, match="not built"):
         tf_mixed.to_mixed(Subclassed())
+
+
+def test_adapted_statistics_vocabularies_and_frozen_variables_are_copied():
+    x, normalization, lookup = 100 + 10 * X, layers.Normalization(), layers.IntegerLookup()
+    normalization.adapt(x)
+    model = chain(normalization, dense("a"), dense("out"))
+    model.get_layer("a").bias.trainable = False
+    mixed = tf_mixed.to_mixed(model, x)
+    assert_close(mixed, model, x)
+    assert not mixed.get_layer("a").bias.trainable
+
+    lookup.adapt(ids := 7 * models.labels(4, 8))
+    parts = [keras.Input((8,), dtype="int64"), lookup, layers.Embedding(9, 4), dense("out")]
+    model = keras.Sequential(parts)
+    assert_close(tf_mixed.to_mixed(model), model, ids)
+
+
+class Holder(keras.Model):
+    def __init__(self, body):
+        super().__init__()
+        self.large, self.small, self.body = dense("large"), dense("small"), body
+
+    def call(self, x):
+        return {"large": self.large(h := self.body(x)) * 1e6, "small": self.small(h)}
+
+    def get_config(self):
+        return {"body": self.body}
+
+
+def test_a_layer_in_the_config_is_copied_and_an_op_after_the_last_layer_counts():
+    model = Holder(dense("body"))
+    mixed = tf_mixed.to_mixed(model, X)
+    assert (model.body.compute_dtype, mixed.body.compute_dtype) == ("float32", "float16")
+    assert tf_mixed.all_finite(mixed(X))

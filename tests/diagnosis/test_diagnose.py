@@ -47,7 +47,8 @@ def test_a_nested_model_on_a_dataset_is_measured_and_left_as_it_was(tmp_path):
     model = Nested()
     model.compile("adam", **models.CLASSIFY)
     model.evaluate(X, Y, verbose=0)
-    before = tools.values(model.variables + model.metrics_variables), model.predict(X, verbose=0)
+    predictions = model(X)
+    before = tools.values(model.variables + model.metrics_variables), predictions
     report = tf_mixed.diagnose(model, tf.data.Dataset.from_tensor_slices((X, Y)).batch(16))
     tools.assert_same(tools.values(model.variables + model.metrics_variables), before[0])
     assert model(X).dtype == tf.float16 and np.array_equal(model(X), before[1])
@@ -109,3 +110,13 @@ def test_bad_data_is_not_blamed_on_float16_and_a_guessed_loss_is_said():
 def test_data_that_does_not_fit_is_named(x, y, message):
     with pytest.raises(ValueError, match=message):
         tf_mixed.diagnose(tools.build(models.mlp)[0], x, y)
+
+
+def test_an_overflow_after_the_last_layer_and_targets_by_name():
+    inputs = keras.Input((8,))
+    model = keras.Model(inputs, layers.Dense(1, name="last")(inputs) * 1e6)
+    assert tf_mixed.diagnose(model, X).first_overflow == "last"
+
+    model = keras.Model(inputs, [layers.Dense(1, name=name)(inputs) for name in "za"])
+    report = tf_mixed.diagnose(model, X, dict(zip("za", model(X), strict=True)), loss="mse")
+    assert all(x.gradients is None or x.gradients[1] < 1e-6 for x in report.layers)

@@ -231,6 +231,7 @@ def learning_rates_and_metrics(folder):
 
     velocity = model.optimizer.momentums[0].numpy()
     decay._adjust(4)
+    decay._commit()
     np.testing.assert_allclose(model.optimizer.momentums[0].numpy(), velocity / 4, rtol=1e-6)
 
 
@@ -239,7 +240,8 @@ def uneven_shards_and_callbacks_on_rank_0(folder):
     model = make(policy="float32")
     model.compile(hvd.DistributedOptimizer(sgd()), "mse")
     x, y = (array[: 7 if hvd.rank() == 0 else None] for array in data(hvd.rank()))
-    callbacks = [hvd.callbacks.MetricAverageCallback()]
+    decay = hvd.callbacks.LearningRateScheduleCallback(0.1, 0.5, staircase=False, steps_per_epoch=9)
+    callbacks = [hvd.callbacks.MetricAverageCallback(), decay]
     if hvd.rank() == 0:
         stop = keras.callbacks.EarlyStopping("loss", min_delta=99, mode="min")
         callbacks += [keras.callbacks.ModelCheckpoint(folder / "last.keras"), stop]
@@ -251,8 +253,8 @@ def uneven_shards_and_callbacks_on_rank_0(folder):
     assert_identical(model)
 
     # Here rank 0 decides to stop only after the ranks have closed the epoch.
-    callbacks = [hvd.callbacks.MetricAverageCallback(), *callbacks[2:]]
-    fit(model, *data(hvd.rank()), callbacks, epochs=9)
+    callbacks = [hvd.callbacks.MetricAverageCallback(), *callbacks[3:]]
+    assert 0 not in fit(model, *data(hvd.rank()), callbacks, epochs=9).history["loss"]
     assert model.optimizer.iterations.numpy() == 12
 
 

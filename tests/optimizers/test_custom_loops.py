@@ -92,3 +92,14 @@ def test_gradients_from_another_function_get_a_warning_and_the_outer_scale():
     with pytest.warns(UserWarning, match="computed in another function"):
         tf.function(lambda gradients: optimizer.apply(gradients, [weight]))(scaled)
     assert weight.numpy() == approx(0.9)
+
+
+def test_unscaling_an_input_s_gradient_leaves_the_weights_to_apply(wrapper):
+    optimizer, weight, x = wrapper(SGD(0.1)), keras.Variable(1.0), tf.constant(1.0)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        loss = optimizer.scale_loss(weight * x)
+    slope, gradient = tape.gradient(loss, [x, weight])
+    assert optimizer.unscale_gradients([slope], [x]) == [1]
+    optimizer.apply([gradient], [weight])
+    assert weight.numpy() == approx(0.9)

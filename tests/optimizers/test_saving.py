@@ -5,6 +5,7 @@ import h5py
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras.optimizers import Adam
 
 from tests import models, tools
@@ -133,3 +134,22 @@ def test_models_saved_in_format_1_open_whole(kind):
     )
     resume.train(model, [5])
     assert model.optimizer.iterations.numpy() == 2
+
+
+def test_a_checkpoint_restores_moving_averages_into_an_unbuilt_optimizer(wrapper, tmp_path):
+    saver, loader = (tools.Toy(wrapper(Adam(0.1, use_ema=True))) for _ in range(2))
+    saver.step(1, 2, 3)
+    path = tf.train.Checkpoint(w=saver.variable, o=saver.optimizer).write(str(tmp_path / "a"))
+    tf.train.Checkpoint(w=loader.variable, o=loader.optimizer).read(path)
+    assert loader.step(4) == saver.step(4)
+    tools.assert_same(*(tools.values(toy.optimizer.variables) for toy in (loader, saver)))
+
+
+def test_a_training_function_exports_as_a_saved_model(wrapper, tmp_path):
+    toy, module = tools.Toy(wrapper(keras.optimizers.SGD(0.25))), tf.Module()
+    toy.step(1)
+    module.weight, module.optimizer, module.step = toy.variable.value, toy.optimizer, toy._step
+    tf.saved_model.save(module, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+    loaded.step(tf.constant(1.0))
+    assert loaded.weight.numpy() == 0.5

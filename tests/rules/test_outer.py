@@ -1,3 +1,5 @@
+import math
+
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,24 +24,25 @@ def plain_python(rule, events, scale=1024.0, gradient=1.0):
     good = skips = nans = debt = 0
     worked = before = scale
     for event in events:
+        if nans >= 3 and event != NAN:
+            scale = before
         if event == GOOD:
             used, good = scale, good + 1
             if good >= rule.growth_steps:
                 scale, good, debt = scale * rule.growth_factor, 0, max(debt - 1, 0)
-            if skips >= 8 and gradient * worked < 65504:
-                scale = max(scale, worked)
+            fitting = 2.0 ** math.floor(math.log2(65504 / gradient))
+            if skips >= 8 and fitting >= 256 * used:
+                scale = max(scale, min(fitting, worked))
             worked, skips, nans = used, 0, 0
         else:
             skips, nans = skips + 1, nans + 1 if event == NAN else 0
-            before = scale if nans <= 1 else before
-            if nans >= 3:
-                scale = before
-            elif event == OVERFLOW or debt < 8:
+            before = scale if nans == 1 else before
+            if nans != 1 or debt < 8:
                 good = 0
                 if skips >= rule.hysteresis:
                     undo = event == OVERFLOW and scale > worked * rule.growth_factor
                     scale = worked if undo else scale * rule.backoff_factor
-                    debt += event == NAN
+                    debt += nans == 1
         scale = min(max(scale, rule.min_scale), rule.max_scale)
         yield scale
 
@@ -70,7 +73,7 @@ def test_hysteresis_counts_overflows_in_a_row():
 
 
 def test_a_run_of_bad_losses_leaves_the_scale_where_it_was():
-    assert scales(OuterRule(), [NAN] * 5 + [GOOD]) == [512, 256, 1024, 1024, 1024, 1024]
+    assert scales(OuterRule(), [NAN] * 5 + [GOOD]) == [512, 256, 128, 64, 32, 1024]
 
 
 def test_scattered_bad_losses_do_not_wear_the_scale_down():

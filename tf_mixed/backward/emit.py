@@ -34,11 +34,23 @@ class Controls(NamedTuple):
     refresh: tf.Tensor | None  # whether to measure in this step; None for always
 
 
-def emit(plan: Plan, controls: Controls) -> tuple[list[Scaled], LayerObservation]:
+class Emitted(NamedTuple):
+    results: list[Scaled]
+    seen: LayerObservation
+    # Whether an overflow at a layer's scale reached an op that may have hidden it, as a clip would.
+    spoiled: tf.Tensor | None
+
+
+def emit(plan: Plan, controls: Controls) -> Emitted:
     emitter = _Emitter(plan, controls)
     for node in plan.nodes:
         emitter.visit(node)
-    return [emitter.current(value) for value in plan.results], emitter.observation()
+    peak = blame.peaks_by_slot(emitter.measurements, plan.sites, len(emitter.levels))
+    spoiled = None
+    if emitter.exits:
+        reached = ~finite.conjunction(emitter.exits)
+        spoiled = reached & controls.rule.can_cure(controls.state, peak)
+    return Emitted([emitter.current(v) for v in plan.results], emitter.observation(peak), spoiled)
 
 
 class _Emitter:
@@ -53,6 +65,7 @@ class _Emitter:
         self.measurements: list[blame.Measurement] = []
         self.site_scales: list[tf.Tensor] = []
         self.site_inputs: list[tf.Tensor] = []
+        self.exits: list[tf.Tensor] = []
 
     def current(self, value: Value) -> Scaled:
         return self.values.get(value) or Scaled(value.tensor)
@@ -61,7 +74,11 @@ class _Emitter:
         changed = any(value in self.values for value in node.inputs) or any(
             control in self.copies for control in node.controls
         )
-        if node.role is not Role.KEPT and (changed or node.inlined or node in self.plan.before):
+        if node in self.plan.postponed:
+            self.values[node.outputs[0]] = self.current(node.inputs[0])
+        elif node.slots and node.inputs[node.slots[0]].node in self.plan.postponed:
+            self.values[node.outputs[0]] = self._masked_then_narrowed(node)
+        elif node.role is not Role.KEPT and (changed or node.inlined or node in self.plan.before):
             inputs, scale = self._inputs(node)
             self.copies[node] = copy = self._copy(node, inputs)
             for value, tensor in zip(node.outputs, copy.outputs, strict=True):
@@ -73,6 +90,17 @@ class _Emitter:
                 watch = self.plan.watches[value]
                 magnitude = _exact_magnitude(self.current(value).tensor, watch.limits_size)
                 self.measurements.append(blame.Measurement(magnitude, watch))
+            if value in self.plan.exits:
+                self.exits.append(finite.is_all_finite(self.current(value).tensor))
+
+    def _masked_then_narrowed(self, mask: Node) -> Scaled:
+        inputs, (slot,) = [self.current(value).tensor for value in mask.inputs], mask.slots
+        wide, scale = self.current(mask.inputs[slot])
+        inputs[slot] = tf.ones_like(wide, tf.float16)
+        self.copies[mask] = passes = self._copy(mask, inputs)
+        masked = tf.where(passes.outputs[0] > 0, wide, tf.zeros([], wide.dtype))
+        scaled = self._site(self.plan.before[mask], Scaled(masked, scale))
+        return scaled._replace(tensor=tf.cast(scaled.tensor, tf.float16))
 
     def _inputs(self, node: Node) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         """The inputs for the copy of `node`, and the scale that its outputs will carry."""
@@ -157,10 +185,9 @@ class _Emitter:
         self.site_inputs.append(peak)
         return Scaled(tensor * tf.cast(factor, tensor.dtype), new_scale)
 
-    def observation(self) -> LayerObservation:
+    def observation(self, peak: tf.Tensor) -> LayerObservation:
         slots = len(self.levels)
         _, _, outer_scale, refresh = self.controls
-        peak = blame.peaks_by_slot(self.measurements, self.plan.sites, slots)
         # A site that saw only zeros has no meaningful scale. The last entry stands for no site.
         inputs = tf.stack([*self.site_inputs, self.one])
         scales = tf.stack([*self.site_scales, self.one]) * outer_scale

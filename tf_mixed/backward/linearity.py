@@ -100,7 +100,7 @@ def read(op: tf.Operation, inputs: Sequence[Kind]) -> Reading:
     if not gradients:
         zero = slots and all(inputs[i] is Kind.ZERO for i in slots)
         return Reading(_outputs(op, Kind.ZERO if zero else Kind.PLAIN), ())
-    if gradients <= set(slots) and _stays_real(op):
+    if gradients <= set(slots) and _keeps_digits(op, slots):
         return Reading(
             _outputs(op, Kind.GRADIENT), tuple(i for i in slots if inputs[i] is not Kind.ZERO)
         )
@@ -150,8 +150,10 @@ def _can_hold_gradient(tensor: tf.Tensor) -> bool:
     return bool(tensor.dtype.is_floating or tensor.dtype.is_complex or tensor.dtype == tf.variant)
 
 
-def _stays_real(op: tf.Operation) -> bool:
-    return all(t.dtype.is_floating or t.dtype == tf.variant for t in op.outputs)
+def _keeps_digits(op: tf.Operation, slots: Sequence[int]) -> bool:
+    """False for integers, complex numbers, and float8, which is scaled in its own way."""
+    formats = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.variant)
+    return all(tensor.dtype in formats for tensor in [*op.outputs, *(op.inputs[i] for i in slots)])
 
 
 def _outputs(op: tf.Operation, kind: Kind) -> list[Kind]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,6 +17,7 @@ _SHRINKING = frozenset({"Mul", "MulNoNan", "SigmoidGrad", "SoftplusGrad", "TanhG
 _LONGEST_RUN = 8
 # These can raise a float16 value by 2**24, more than any margin covers.
 _DIVIDING = frozenset({"DivNoNan", "RealDiv", "RsqrtGrad", "SqrtGrad"})
+_MASKS = frozenset({"Relu6Grad", "ReluGrad", "Select", "SelectV2"})
 # A residual stream collects a site per block. The bound keeps tracing linear in depth.
 _MOST_SOURCES = 8
 
@@ -63,6 +65,8 @@ class Plan:
     before: dict[Node, Site] = field(default_factory=dict)  # on a node's gradient input
     after: dict[Value, Site] = field(default_factory=dict)
     watches: dict[Value, Watch] = field(default_factory=dict)
+    exits: set[Value] = field(default_factory=set)  # scaled inputs of opaque ops
+    postponed: set[Node] = field(default_factory=set)  # casts whose site follows their mask
     feeders: dict[int, int] = field(default_factory=dict)  # slot -> the site that feeds it
     fallbacks: list[tf.Operation] = field(default_factory=list)  # float16 at the outer scale
 
@@ -94,6 +98,7 @@ class _Planner:
         self.plan = Plan(results=trace.results)
         self.ahead: dict[Value, _Ahead] = {}
         self.behind: dict[Value, _Behind] = {}
+        self.consumers: dict[Value, list[Node]] = defaultdict(list)
         for result, slot in zip(trace.results, slots, strict=True):
             self._note_ahead(result, _Ahead(0, slot))
         self._look_ahead(trace)
@@ -126,6 +131,7 @@ class _Planner:
             ahead = _Ahead(distance + 1, slot, linear and (product or range_passes), continues)
             for value in node.gradient_inputs:
                 self._note_ahead(value, ahead)
+                self.consumers[value].append(node)
         self.plan.nodes.reverse()
 
     def _place(self, node: Node) -> None:
@@ -134,6 +140,8 @@ class _Planner:
         if node.role is Role.OPAQUE:
             for value in node.gradient_inputs:
                 self._watch(value, self.behind.get(value, _Behind()))
+                if outputs and (value in self.plan.watches or value in self.plan.after):
+                    self.plan.exits.add(value)
             if outputs and linearity.computes_in_float16([node.op]):
                 self.plan.fallbacks.append(node.op)
         elif node.role is Role.LINEAR and outputs:
@@ -150,18 +158,38 @@ class _Planner:
             + (node.op.type in _SHRINKING and node.outputs[0].is_float16),
         )
         paper_site = self.before_products and node.op.type in linearity.PRODUCTS
-        if is_narrowing(node) or (paper_site and node.outputs[0].is_float16 and ahead.continues):
+        if is_narrowing(node) and self._is_masked_next(node.outputs[0]):
+            self.plan.postponed.add(node)
+        elif (
+            is_narrowing(node)
+            or node.gradient_inputs[0].node in self.plan.postponed
+            or (paper_site and node.outputs[0].is_float16 and ahead.continues)
+        ):
             self.plan.before[node], behind = self._site(ahead, behind)
         elif is_widening(node) and not ahead.continues:
             self._watch(node.inputs[0], behind)
             behind = behind._replace(sources=frozenset())
         return behind
 
+    def _is_masked_next(self, value: Value) -> bool:
+        """Entries that a mask drops may be huge, as behind log(0 + 1e-12), and must not count."""
+        consumers = self.consumers[value]
+        return (
+            len(consumers) == 1
+            and self.ahead[value].distance > 0
+            and consumers[0].op.type in _MASKS
+            and len(consumers[0].slots) == 1
+        )
+
     def _leaving(self, node: Node, value: Value, behind: _Behind) -> _Behind:
         ahead, crowded = self.ahead[value], len(behind.sources) > _MOST_SOURCES
         unknown_size = _is_product(node) or behind.latest < 0
         wants_site = crowded or behind.run > _LONGEST_RUN or (unknown_size and ahead.needs_range)
-        if self.before_products or not value.tensor.dtype.is_floating:
+        if (
+            self.before_products
+            or node in self.plan.postponed
+            or not value.tensor.dtype.is_floating
+        ):
             return behind
         if value.is_float16 and wants_site:
             self.plan.after[value], behind = self._site(ahead, behind)

@@ -63,7 +63,9 @@ class LossScaleMonitor(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._optimizers = step_hooks.scaling_optimizers_of(self.model, "LossScaleMonitor")
         self._skipped = None
-        step_hooks.attach(self.model, step_hooks.Hook(0, self._logging))
+        step_hooks.attach(
+            self.model, step_hooks.Hook(0, self._logging, step_logs=lambda: self._logs)
+        )
 
     def on_train_end(self, logs: Any = None) -> None:
         step_hooks.detach(self.model)
@@ -79,7 +81,7 @@ class LossScaleMonitor(keras.callbacks.Callback):
             }
             newly_skipped = max(self._skipped - before, 0)
             self._timeline.add(self.model.steps_per_execution, newly_skipped, self._read_scales)
-            return step_hooks.with_extra_logs(self.model, logs, self._logs)
+            return logs
 
         return run
 

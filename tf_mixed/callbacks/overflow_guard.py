@@ -36,11 +36,18 @@ class OverflowGuard(keras.callbacks.Callback):
         self.stopped = False
         self.message: str | None = None
         self._optimizers: list[ScalingOptimizer] = []
+        self._epoch_trained = False
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._optimizers = step_hooks.scaling_optimizers_of(self.model, "OverflowGuard")
         self.stopped, self.message = False, None
-        step_hooks.attach(self.model, step_hooks.Hook(1, self._watching, undo.undoing_step))
+        hook = step_hooks.Hook(
+            1, self._watching, undo.undoing_step, trained_nothing=lambda: not self._epoch_trained
+        )
+        step_hooks.attach(self.model, hook)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch_trained = False
 
     def on_train_end(self, logs: Any = None) -> None:
         step_hooks.detach(self.model)
@@ -57,7 +64,9 @@ class OverflowGuard(keras.callbacks.Callback):
             if run_length > 0 or warn_after == 1:
                 batches = step_hooks.next_batches(self.model, iterator)
             logs = function(iterator if batches is None else iter(batches))
+            earlier = run_length
             run_length = max(int(o.consecutive_skips.value.numpy()) for o in self._optimizers)
+            self._epoch_trained |= run_length < earlier + self.model.steps_per_execution
             warned = warned and run_length >= warn_after
             if batches and run_length >= stop_after:
                 self.stopped = self.model.stop_training = True

@@ -30,6 +30,7 @@ def undoing_step(model: keras.Model, step: step_hooks.Step) -> step_hooks.Step:
         if windowed:
             undo |= finite.all_finite(old) & ~finite.all_finite(state)
 
+        spoiled = model.get_metrics_result()
         # Metrics are created by the first step that uses them.
         metrics = [
             (v.value, old.get(id(v), tf.zeros(v.shape, v.dtype))) for v in model.metrics_variables
@@ -42,9 +43,19 @@ def undoing_step(model: keras.Model, step: step_hooks.Step) -> step_hooks.Step:
         if not isinstance(logs, dict):
             return logs
         results = model.get_metrics_result()
-        return {name: results.get(name, value) for name, value in logs.items()}
+        shared = {n: _if_from(logs[n], spoiled[n], results[n]) for n in logs if n in results}
+        return {**logs, **shared}
 
     return undoing
+
+
+def _if_from(log: Any, spoiled: Any, restored: Any) -> Any:
+    """`restored` if the log is the metric's value. A custom step may log its own under that name."""
+    log = tf.convert_to_tensor(log)
+    if not log.dtype.is_floating or log.shape != tf.convert_to_tensor(restored).shape:
+        return log
+    spoiled, restored = tf.cast(spoiled, log.dtype), tf.cast(restored, log.dtype)
+    return tf.where(tf.equal(log, spoiled) | tf.math.is_nan(spoiled), restored, log)
 
 
 def _statistics(model: keras.Model) -> list[keras.Variable]:

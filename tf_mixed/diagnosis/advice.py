@@ -39,23 +39,31 @@ def verdict(
             "optimizer."
         )
     errors = [(x.error["one_scale"], x.error["per_layer"], x.path) for x in layers if x.error]
+    if broken := [path for _, per_layer, path in errors if per_layer == math.inf]:
+        return adaptive, (
+            f"The gradients of {_some(broken[::-1])} are not finite in float16 under any scale, "
+            "although every layer's output is. Keep the first of these and the loss in float32."
+        )
     starved = [e for e in errors if e[0] > max(_TOLERATED_ERROR, 2 * e[1])]
     no_float32 = "No layer overflows, so none needs float32."
     if starved:
         one, per_layer, path = max(starved)
         return adaptive, (
-            f"This model needs per-layer scaling: use `tf_mixed.{adaptive}`. Under one scale, the "
+            f"This model needs per-layer scaling: use `tf_mixed.{adaptive}`. Under one scale of "
+            f"2**{math.log2(seen.one_scale):.0f}, the "
             f"gradients of {len(starved)} layers suffer. That of '{path}' is off by {one:.0%}, "
             f"against {per_layer:.1%} with per-layer scales. {no_float32}"
         )
     worst, _, path = max(errors, default=(0.0, 0.0, ""))
+    explained = worst <= 0.1 or seen.distorted is not None or seen.is_random
     rest = (
-        f" The gradient of '{path}' is off by {worst:.0%} with per-layer scales or without: that "
-        "is float16's rounding, which only float32 removes."
+        f" The gradient of '{path}' is off by {worst:.0%} under any scaling, so the cause is "
+        "rounding in the forward pass. Token ids must be passed as integers; otherwise keep the "
+        "layer in float32."
     )
     return dynamic, (
         f"One scale is enough: `tf_mixed.{dynamic}` gives this model the gradients that per-layer "
-        f"scaling would. {no_float32}{rest if worst > 0.1 else ''}"
+        f"scaling would. {no_float32}{'' if explained else rest}"
     )
 
 
@@ -64,7 +72,7 @@ def warnings_for(
 ) -> list[str]:
     found = list(seen.notices)
     if seen.distorted is not None:
-        order = [*seen.reference, None]
+        order = [*(layer for layer in seen.reference if layer is not model), None]
         following = order[order.index(seen.distorted) + 1] if seen.distorted in order else None
         end = "the loss" if following is None else f"the output of '{paths[following]}'"
         found.append(

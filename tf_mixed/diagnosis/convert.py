@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from tf_mixed import internals
-from tf_mixed.diagnosis import batches, overflows, probe
+from tf_mixed.diagnosis import batches, cloning, overflows, probe
 from tf_mixed.errors import UserError
 
 # They exponentiate, sum squares, or see data before it is normalized.
@@ -40,7 +40,7 @@ def to_mixed(
         [] if sample is None else [b.x for b in batches.first_batches(model, sample, None, 32, 8)]
     )
     if inputs:
-        probe.first_outputs(model, inputs[0])
+        probe.build(model, inputs[0])
     if not model.built:
         raise UserError("The model is not built. Call it on some data first, or pass `sample`.")
 
@@ -51,7 +51,7 @@ def to_mixed(
     if inputs and dtype == "float16":
         half = _without(half, overflows.layers_to_keep(model, inputs, half))
 
-    copy = _copied(model, inputs)
+    copy = cloning.copied(model, inputs[0] if inputs else None)
     policies = {**dict.fromkeys(layers, "float32"), **overflows.without_containers(half)}
     for original, layer in zip(
         internals.all_layers(model), internals.all_layers(copy), strict=True
@@ -99,6 +99,7 @@ def _output_layers(model: keras.Layer, inputs: Sequence[Any] = ()) -> list[keras
             else:
                 pending += arguments
         return found
+    inputs = inputs or _zeros_for(model)
     if not inputs:  # without a run, the last layer to be declared is the best guess
         return [x for last in model.layers[-1:] for x in _output_layers(last)]
     calls = []
@@ -109,34 +110,10 @@ def _output_layers(model: keras.Layer, inputs: Sequence[Any] = ()) -> list[keras
     return direct or [layer for layer, _ in leaves[-1:]]
 
 
-def _copied(model: keras.Model, inputs: Sequence[Any]) -> keras.Model:
-    def copy_layer(layer: keras.Layer) -> keras.Layer:
-        if isinstance(layer, keras.layers.Lambda):  # its config would lose the function's globals
-            return internals.copy_lambda(layer)
-        return type(layer).from_config(layer.get_config())
-
-    classes = {type(layer).__name__: type(layer) for layer in internals.all_layers(model)}
-    try:
-        with keras.saving.custom_object_scope(classes):
-            if probe.is_container(model):
-                copy = keras.models.clone_model(model, clone_function=copy_layer, recursive=True)
-            else:
-                copy = copy_layer(model)
-        if inputs:
-            probe.first_outputs(copy, inputs[0])
-        elif not copy.built:
-            copy.build_from_config(model.get_build_config())
-        copy.set_weights(model.get_weights())
-    except (NotImplementedError, TypeError, ValueError) as error:
-        raise UserError(
-            "The model could not be copied. Give it and its custom layers a `get_config`, and "
-            f"pass `sample` so that the copy can be built. Keras said: {error}"
-        ) from error
-    for original, layer in zip(
-        internals.all_layers(model), internals.all_layers(copy), strict=True
-    ):
-        layer.trainable = original.trainable
-    return copy
+def _zeros_for(model: keras.Model) -> list[Any]:
+    shape = (model.get_build_config() or {}).get("input_shape")
+    is_known = shape and all(isinstance(size, int) for size in shape[1:]) and len(shape) > 1
+    return [keras.ops.zeros((1, *shape[1:]))] if is_known else []
 
 
 def _as_mixed_model(model: keras.Model, policy: str) -> keras.Model:

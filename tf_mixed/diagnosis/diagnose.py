@@ -40,10 +40,13 @@ def diagnose(
     seen = measure.measure(model, loss_function, data)
 
     paths = {**probe.layer_paths(model), model: model.name}
-    ordered = {**seen.reference, **seen.sums["one_scale"]}
+    called = [layer for layer in seen.reference if layer is not model]
+    ordered = {**dict.fromkeys(called), **seen.sums["one_scale"]}
     rows = [_row(layer, paths[layer], seen) for layer in ordered]
     half = measure.float16_policies(model)
-    overflow = next((x.name for x in seen.reference if _overflows(x, seen, x in half)), None)
+    overflow = next((x.name for x in called if _overflows(x, seen, x in half)), None)
+    if overflow is None and _overflows(model, seen, False):  # in an op after the last layer
+        overflow = [model, *called][-1].name
     float32 = []
     if overflow is not None and seen.reference_is_finite:
         kept = overflows.layers_to_keep(model, [batch.x for batch in data], half, modes=(True,))

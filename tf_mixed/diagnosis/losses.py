@@ -47,8 +47,11 @@ def choose(model: keras.Model, loss: Any, batch: Batch, outputs: Any) -> tuple[L
 
 def _summed(model: keras.Model, function: Callable[..., tf.Tensor]) -> Loss:
     def loss(batch: Batch, outputs: Any) -> tf.Tensor:
+        y = batch.y
+        if isinstance(y, dict) and not isinstance(outputs, dict):
+            y = [y[name] for name in getattr(model, "output_names", None) or y]
         outputs = [floats.widened(output) for output in probe.float_tensors(outputs)]
-        targets = [None] * len(outputs) if batch.y is None else keras.tree.flatten(batch.y)
+        targets = [None] * len(outputs) if y is None else keras.tree.flatten(y)
         if len(targets) != len(outputs):
             raise UserError(f"The model has {len(outputs)} outputs, and `y` has {len(targets)}.")
         terms = [tf.reduce_mean(function(*pair)) for pair in zip(targets, outputs, strict=True)]

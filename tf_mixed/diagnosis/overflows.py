@@ -41,10 +41,11 @@ def layers_to_keep(
 
     `modes` holds the values of `training` to try.
     """
-    unit, kept = units(model), {}
+    unit = units(model)
+    kept: dict[keras.Layer, None] = {}
 
     def keep(layer: keras.Layer) -> bool:
-        is_new = layer in half and unit[layer] not in kept
+        is_new = layer in half and layer is not model and unit[layer] not in kept
         if is_new:
             kept[unit[layer]] = None
         return is_new
@@ -77,8 +78,8 @@ def _calls(model: keras.Model, x: Any, training: bool) -> list[_Call]:
 
     calls = []
     with probe.watching(model, lambda x, i, o: calls.append(_Call(x, largest(i), largest(o)))):
-        model(x, training=training)
-    return calls
+        outputs = model(x, training=training)
+    return [*calls, _Call(model, 0.0, largest(probe.float_tensors(outputs)))]
 
 
 def _suspects(calls: list[_Call], exact: list[_Call]) -> Iterator[keras.Layer]:

@@ -54,7 +54,8 @@ class WatchedPass:
         return _arrays(gradients), layers
 
     def _run(self, batch: Batch, scale: tf.Tensor) -> Any:
-        layers, outputs, calls = [], [], []
+        layers, outputs = [], []
+        calls: list[list[tf.Tensor]] = []
 
         def observe(layer: keras.Layer, _: list[tf.Tensor], tensors: list[tf.Tensor]) -> None:
             layers.extend([layer] * len(tensors))
@@ -63,7 +64,9 @@ class WatchedPass:
                 calls.extend([statistics.magnitude_range(tensor)] for tensor in tensors)
 
         with tf.GradientTape() as tape, probe.watching(self._model, observe):
-            loss = floats.times(self._loss(batch, self._model(batch.x, training=True)), scale)
+            predictions = self._model(batch.x, training=True)
+            observe(self._model, [], probe.float_tensors(predictions))
+            loss = floats.times(self._loss(batch, predictions), scale)
         sources = (_weights(self._model), outputs if self._with_gradients else [])
         gradients, at_outputs = tape.gradient(loss, sources)
         for call, gradient in zip(calls, at_outputs, strict=False):

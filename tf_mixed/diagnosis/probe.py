@@ -87,13 +87,28 @@ def float_layers(model: keras.Model) -> list[keras.Layer]:
     return [layer for layer in layers if layer.dtype_policy.name in names]
 
 
-def in_float32(model: keras.Model) -> contextlib.AbstractContextManager[None]:
-    return policies(dict.fromkeys(float_layers(model), "float32"))
+@contextlib.contextmanager
+def in_float32(model: keras.Model) -> Iterator[None]:
+    # A nested model that was built on float16 tensors would go on rounding its inputs to that.
+    nested = [x for x in layer_paths(model) if is_container(x) and x.built]
+    narrow = [
+        t for x in nested for t in getattr(x, "inputs", ()) if t.dtype in ("float16", "bfloat16")
+    ]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(policies(dict.fromkeys(float_layers(model), "float32")))
+        for tensor in narrow:
+            stack.enter_context(internals.retyped(tensor, "float32"))
+        yield
+
+
+def build(model: keras.Model, x: Any) -> None:
+    """Creates whatever weights `model` still lacks for inputs like `x`, and runs nothing."""
+    if not all(layer.built for layer in internals.all_layers(model)):
+        model(keras.tree.map_structure(lambda t: keras.KerasTensor(t.shape, t.dtype.name), x))
 
 
 def first_outputs(model: keras.Model, x: Any) -> Any:
     """Runs `model` on `x`. That builds it if need be, and changes nothing else."""
-    if not all(layer.built for layer in internals.all_layers(model)):
-        model(keras.tree.map_structure(lambda t: keras.KerasTensor(t.shape, t.dtype.name), x))
+    build(model, x)
     with in_float32(model), watching(model, lambda *_: None):
         return model(x, training=False)

@@ -63,7 +63,8 @@ def _as_scaling_optimizer(optimizer: keras.Optimizer) -> ScalingOptimizer:
             optimizer.inner_optimizer, optimizer.initial_scale, optimizer.dynamic_growth_steps
         )
         if optimizer.built:
-            optimizer.save_own_variables(store := {})
+            store: dict[str, Any] = {}
+            optimizer.save_own_variables(store)
             wrapper.load_own_variables(store)
     elif getattr(optimizer, "loss_scale_factor", None):
         wrapper = FixedLossScaleOptimizer(optimizer, optimizer.loss_scale_factor)

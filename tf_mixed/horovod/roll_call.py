@@ -26,14 +26,18 @@ def _gather(answers: tf.Tensor) -> tf.Tensor:
 
 class RollCall:
     def __init__(self, model: keras.Model, check_every: int | None) -> None:
-        self._model, self._check_every = weakref.proxy(model), check_every
+        self._model: keras.Model = weakref.proxy(model)
+        self._check_every = check_every
         self._answers = tf.unstack(tf.eye(4))
-        self._steps = 0
+        self._steps = self._epoch_start = 0
         self._in_epoch = False
         self.someone_left = False
 
     def begin_epoch(self) -> None:
-        self._in_epoch = True
+        self._in_epoch, self._epoch_start = True, self._steps
+
+    def is_epoch_empty(self) -> bool:
+        return self._steps == self._epoch_start
 
     def before_step(self) -> bool:
         """Whether every rank is about to take this step."""

@@ -75,8 +75,8 @@ def build_wheel(folder: Path, environment: dict[str, str], source: Path | None =
             _check_hash(source)
         environment = _with_build_tools(work / "tools", environment, log)
         tree = _unpack(source or _download(work, environment, log), work)
-        command = [*PIP, "wheel", "-v", "--no-deps", "--no-build-isolation", "-w", work, tree]
-        run("Compiling Horovod", command, environment, log)
+        command = [*PIP, "wheel", "-v", "--no-deps", "--no-build-isolation", "-w", name]
+        run("Compiling Horovod", [*command, tree], environment, log)
         (wheel,) = work.glob("horovod-*.whl")
         # In two moves, so that an interrupted copy never passes for a wheel.
         return Path(shutil.move(wheel, folder / "partial")).rename(folder / wheel.name)

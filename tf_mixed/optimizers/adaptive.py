@@ -11,8 +11,9 @@ import tensorflow as tf
 from tf_mixed import internals, settings
 from tf_mixed.backward import emit, linearity, plan, seeds, trace
 from tf_mixed.optimizers import misuse
+from tf_mixed.optimizers.base import NAN_LOSS
 from tf_mixed.optimizers.dynamic import MovingScaleOptimizer
-from tf_mixed.optimizers.gradients import Gradient, map_values, values_of
+from tf_mixed.optimizers.gradients import Gradient, values_of, with_values
 from tf_mixed.optimizers.slots import Slots
 from tf_mixed.rules.approx_range import ApproxRange
 from tf_mixed.rules.closed_loop import ClosedLoop
@@ -86,8 +87,8 @@ class AdaptiveLossScaleOptimizer(MovingScaleOptimizer):
             )
         if given:
             raise ValueError(
-                f'`{next(iter(given))}` has no effect on the default rule. Pass `rule="approx_range"` '
-                "with it, or leave it out."
+                f"`{next(iter(given))}` has no effect on the default rule. Pass "
+                '`rule="approx_range"` with it, or leave it out.'
             )
         return ClosedLoop()
 
@@ -139,11 +140,13 @@ class AdaptiveLossScaleOptimizer(MovingScaleOptimizer):
         with graph.as_default(), tf.name_scope("scaled"):
             outer = scale if scale.graph is graph else self._scale_to_undo()
             controls = emit.Controls(rule, self._slots.read(), outer, self._is_refresh_step())
-            results, seen = emit.emit(planned, controls)
+            results, seen, spoiled = emit.emit(planned, controls)
         self._slots.note(seen)
+        if spoiled is not None:
+            scale = tf.where(spoiled, float("nan"), scale)  # so that the step is skipped
         for i, (tensor, layer_scale) in zip(present, results, strict=True):
             factor = 1 / (scale if layer_scale is None else scale * layer_scale)
-            pending[i] = Gradient(map_values(lambda _, t=tensor: t, gradients[i]), factor)
+            pending[i] = Gradient(with_values(gradients[i], tensor), factor)
         return pending
 
     def _graph_to_rewrite(self, tensors: list[tf.Tensor]) -> tf.Graph | None:
@@ -184,11 +187,15 @@ class AdaptiveLossScaleOptimizer(MovingScaleOptimizer):
     def _take_observation(self) -> tf.Tensor:
         return tf.concat([super()._take_observation(), self._slots.take_notes()], axis=0)
 
-    def _advance(self, outcome: Outcome, layer_observation: tf.Tensor) -> None:
-        super()._advance(outcome, layer_observation)
-        peak, inverse_scale = tf.split(layer_observation, 2)
-        # A loss that is not finite spoils every gradient, whatever its scale.
-        seen = LayerObservation(tf.where(outcome.loss_is_finite, peak, 0.0), inverse_scale)
+    def _scratch_variables(self) -> list[tf.Variable]:
+        return [*super()._scratch_variables(), *self._slots.note_variables()]
+
+    def _advance(self, outcome: Outcome, observation: tf.Tensor) -> None:
+        super()._advance(outcome, observation)
+        peak, inverse_scale = tf.split(observation[1:], 2)
+        # A NaN loss spoils the step whatever the scales, so no layer is to blame.
+        blameless = tf.equal(observation[0], NAN_LOSS) & ~outcome.applied
+        seen = LayerObservation(tf.where(blameless, 0.0, peak), inverse_scale)
         self._slots.write(self._layer_rule().next_state(self._slots.read(), seen, outcome.applied))
         counter = self._own["steps_since_refresh"]
         following = (tf.convert_to_tensor(counter) + 1) % self.refresh_interval

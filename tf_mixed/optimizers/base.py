@@ -17,11 +17,13 @@ from tf_mixed.optimizers.update import Update, members
 from tf_mixed.optimizers.wrapper import Wrapper
 from tf_mixed.rules.outer import Outcome, OuterRule, OuterState
 
+# In the order in which a maximum over replicas should rank them.
+FINITE_LOSS, INFINITE_LOSS, NAN_LOSS = 1.0, 2.0, 3.0
 # The optimizers that have scaled a loss and not yet taken their step.
 AWAITING_GRADIENTS: weakref.WeakSet[ScalingOptimizer] = weakref.WeakSet()
 
 
-class ScalingOptimizer(Wrapper):
+class ScalingOptimizer(internals.WithScratchVariables, Wrapper):
     """Abstract. Subclasses give the rule for the outer scale, and may scale per layer."""
 
     def __init__(self, inner_optimizer: keras.Optimizer, initial_scale: float, **kwargs: Any):
@@ -31,7 +33,7 @@ class ScalingOptimizer(Wrapper):
             for name, value in OuterState.initial(initial_scale)._asdict().items():
                 self._add_own(name, value)
         self._scale_in_use = Note()
-        self._bad_loss = Note()
+        self._loss_seen = Note()
         self._has_scaled_a_loss = False
         self._unscale_log = misuse.UnscaleLog()
         self._warned: set[str] = set()
@@ -75,8 +77,18 @@ class ScalingOptimizer(Wrapper):
         self._unscale_log.clear()
         if not tf.distribute.in_cross_replica_context():
             self._scale_in_use.write(scale)
-            self._bad_loss.raise_to(tf.cast(~finite.is_all_finite(loss), tf.float32))
+            self._note_loss(loss)
         return floats.times(loss, scale)
+
+    def _note_loss(self, loss: tf.Tensor) -> None:
+        # Only a step's first loss: a later one may hold an overflow, as a gradient penalty does.
+        bad = tf.where(tf.reduce_any(tf.math.is_nan(loss)), NAN_LOSS, INFINITE_LOSS)
+        verdict = tf.where(finite.is_all_finite(loss), FINITE_LOSS, bad)
+        earlier = self._loss_seen.read()
+        self._loss_seen.write(tf.where(earlier > 0, earlier, verdict))
+
+    def _scratch_variables(self) -> list[tf.Variable]:
+        return [self._scale_in_use.variable, self._loss_seen.variable]
 
     def _current_scale(self) -> tf.Tensor:
         return tf.convert_to_tensor(self.dynamic_scale)
@@ -115,7 +127,8 @@ class ScalingOptimizer(Wrapper):
             sources = known if len(known) == len(gradients) else [None] * len(gradients)
         _check_lengths(gradients, sources)
         unscaled = map_present(Gradient.true, self._with_factors(gradients, list(sources)))
-        self._unscale_log.record(gradients, unscaled)
+        if not all(isinstance(source, tf.Tensor) for source in sources):  # not just watched inputs
+            self._unscale_log.record(gradients, unscaled)
         return unscaled
 
     @tf.autograph.experimental.do_not_convert
@@ -180,7 +193,7 @@ class ScalingOptimizer(Wrapper):
     def _step(self, gradients: list[Gradient | None], variables: list[Any]) -> None:
         def finish(reduced: list[Gradient | None], seen: tf.Tensor) -> None:
             def advance(applied: tf.Tensor, typical_gradient: tf.Tensor) -> None:
-                self._advance(Outcome(applied, tf.equal(seen[0], 0), typical_gradient), seen[1:])
+                self._advance(Outcome(applied, seen[0] <= FINITE_LOSS, typical_gradient), seen)
 
             Update(self.inner_optimizer, reduced, variables, advance).run(self.variables)
 
@@ -190,10 +203,10 @@ class ScalingOptimizer(Wrapper):
         self._reduction(prepared, variables, self._take_observation(), finish)
 
     def _take_observation(self) -> tf.Tensor:
-        """What this replica saw since its last step. The first entry flags a non-finite loss."""
-        return self._bad_loss.take()[None]
+        """What this replica saw since its last step. The first entry is about the loss."""
+        return self._loss_seen.take()[None]
 
-    def _advance(self, outcome: Outcome, layer_observation: tf.Tensor) -> None:
+    def _advance(self, outcome: Outcome, observation: tf.Tensor) -> None:
         variables = [self._own[name] for name in OuterState._fields]
         state = OuterState(*map(tf.convert_to_tensor, variables))
         following = self._outer_rule().next_state(state, outcome)

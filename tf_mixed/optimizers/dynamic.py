@@ -77,7 +77,7 @@ class DynamicLossScaleOptimizer(MovingScaleOptimizer):
         finite gradients:  apply; after `dynamic_growth_steps` in a row, scale *= growth_factor
         otherwise:         skip; from the `hysteresis`-th skip in a row, scale *= backoff_factor
 
-    A run of non-finite losses leaves the scale where it was.
+    After a run of non-finite losses, the scale returns to where it was.
 
     Args:
         inner_optimizer: The Keras optimizer to wrap.

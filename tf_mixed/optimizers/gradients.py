@@ -18,11 +18,11 @@ def values_of(gradient: Any) -> tf.Tensor:
     return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
 
 
-def map_values(function: Callable[[tf.Tensor], tf.Tensor], gradient: Any) -> Any:
-    """Applies `function` to a dense gradient, or to the values of a sparse one."""
+def with_values(gradient: Any, values: tf.Tensor) -> Any:
+    """`values`, as a sparse gradient with the same indices if `gradient` is one."""
     if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
-    return function(gradient)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return values
 
 
 class Gradient(NamedTuple):
@@ -38,7 +38,7 @@ class Gradient(NamedTuple):
     def true(self) -> Any:
         if self.factor is None:
             return self.scaled
-        return map_values(lambda values: floats.times(values, self.factor), self.scaled)
+        return with_values(self.scaled, floats.times(values_of(self.scaled), self.factor))
 
     def is_finite_as(self, dtype: tf.DType) -> tf.Tensor:
         """Whether the true gradient is finite in `dtype`, its variable's format."""

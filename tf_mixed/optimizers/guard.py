@@ -11,13 +11,14 @@ from tf_mixed.backward import linearity
 
 # XLA compiles all of these, and Keras's optimizers and schedules need no others.
 _COMPILABLE = frozenset(
-    """Abs Add AddN AddV2 All Any ArgMax AssignAddVariableOp AssignSubVariableOp AssignVariableOp
-    BatchMatMulV2 BroadcastTo Cast Ceil ClipByValue ConcatV2 Const Cos DivNoNan EnsureShape Equal
-    Exp ExpandDims Fill Floor FloorDiv FloorMod Greater GreaterEqual Identity IdentityN IsFinite
-    IsInf IsNan L2Loss Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr MatMul Max Maximum
-    Mean Min Minimum Mul MulNoNan Neg NoOp NotEqual OnesLike Pack Pow Prod Range
-    ReadVariableOp RealDiv Reciprocal Reshape Round Rsqrt Select SelectV2 Shape Sign Sin Split SplitV
-    Sqrt Square Squeeze StopGradient StridedSlice Sub Sum Tanh Transpose Unpack ZerosLike""".split()
+    """Abs Add AddN AddV2 All Any ArgMax AssignAddVariableOp AssignSubVariableOp
+    AssignVariableOp BatchMatMulV2 BroadcastTo Cast Ceil ClipByValue ConcatV2 Const Cos
+    DivNoNan EnsureShape Equal Exp ExpandDims Fill Floor FloorDiv FloorMod Greater
+    GreaterEqual Identity IdentityN IsFinite IsInf IsNan L2Loss Less LessEqual Log Log1p
+    LogicalAnd LogicalNot LogicalOr MatMul Max Maximum Mean Min Minimum Mul MulNoNan Neg
+    NoOp NotEqual OnesLike Pack Pow Prod Range ReadVariableOp RealDiv Reciprocal Reshape
+    Round Rsqrt Select SelectV2 Shape Sign Sin Split SplitV Sqrt Square Squeeze StopGradient
+    StridedSlice Sub Sum Tanh Transpose Unpack ZerosLike""".split()
 )
 
 

@@ -14,7 +14,7 @@ class Note:
 
     def __init__(self, *shape: int, dtype: tf.DType = tf.float32) -> None:
         with tf.init_scope():
-            self._variable = tf.Variable(
+            self.variable = tf.Variable(
                 tf.zeros(shape, dtype),
                 trainable=False,
                 synchronization=tf.VariableSynchronization.ON_READ,
@@ -22,10 +22,10 @@ class Note:
             )
 
     def read(self) -> tf.Tensor:
-        return tf.convert_to_tensor(self._variable)
+        return tf.convert_to_tensor(self.variable)
 
     def write(self, value: tf.Tensor) -> None:
-        self._variable.assign(value)
+        self.variable.assign(value)
 
     def raise_to(self, value: tf.Tensor) -> None:
         self.write(tf.maximum(self.read(), value))

@@ -39,5 +39,8 @@ class Slots:
         """The rows of a `LayerObservation`, end to end."""
         return tf.reshape(tf.concat([note.take() for _, note in self._blocks], axis=1), [-1])
 
+    def note_variables(self) -> list[tf.Variable]:
+        return [note.variable for _, note in self._blocks]
+
     def _split(self, rows: tuple[tf.Tensor, ...]) -> list[tf.Tensor]:
         return list(tf.split(tf.stack(rows), [v.shape[1] for v, _ in self._blocks], axis=1))

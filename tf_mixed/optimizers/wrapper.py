@@ -26,13 +26,15 @@ _RENAMED = {
 class Wrapper(keras.optimizers.LossScaleOptimizer):
     """Abstract. It extends Keras's wrapper because `compile` wraps anything else once more."""
 
+    built: bool
+
     def __init__(self, inner_optimizer: keras.Optimizer, **kwargs: Any) -> None:
         _check_inner(inner_optimizer)
         super().__init__(inner_optimizer, **kwargs)
         # Keras has just given this object a `clipnorm` and the like. They would hide the real ones.
         for name in set(vars(self)) & set(dir(inner_optimizer)):
             if self._belongs_to_inner(name):
-                del vars(self)[name]
+                object.__delattr__(self, name)
         self._own: dict[str, keras.Variable] = {}
         self._unloaded: saving.SavedState | None = None
         self._forwards = True
@@ -182,6 +184,8 @@ def _check_inner(inner: Any) -> None:
 
 def _start_averages_at_weights(inner: keras.Optimizer) -> None:
     """Else `SwapEMAWeights` puts zeros into a model whose steps were all skipped so far."""
+    if internals.raw_iterations(inner).numpy() > 0:
+        return  # a checkpoint has just restored them
     for member in members(inner):
         for variable, average in internals.moving_averages(member):
             average.assign(variable)

@@ -79,6 +79,9 @@ class ApproxRange:
         fits = scales * tf.reduce_max(peaks / scales) <= floats.FLOAT16_MAX
         return tf.reduce_max(tf.where(fits, scales, tf.reduce_min(scales)))
 
+    def can_cure(self, state: LayerState, peak: tf.Tensor) -> tf.Tensor:
+        return tf.constant(False)
+
     def next_state(
         self, state: LayerState, seen: LayerObservation, applied: tf.Tensor
     ) -> LayerState:

@@ -20,6 +20,7 @@ DRIFT = 1 / 16
 BACKOFF = 8.0
 DEEPEST_CEILING = 12.0
 CEILING_DRIFT = 1 / 128
+LOWERED_IN_VAIN = HIGHEST_TARGET + 1  # a mark in the ceiling, until the next clean step
 
 
 class ClosedLoop:
@@ -44,6 +45,9 @@ class ClosedLoop:
         # The branch with the smallest scale holds the largest gradient.
         return functools.reduce(tf.minimum, [scale for _, scale in branches])
 
+    def can_cure(self, state: LayerState, peak: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_any(tf.math.is_inf(peak) & (state.ceiling < LOWERED_IN_VAIN))
+
     def next_state(
         self, state: LayerState, seen: LayerObservation, applied: tf.Tensor
     ) -> LayerState:
@@ -65,7 +69,7 @@ def _lowered(state: LayerState, scale: tf.Tensor) -> LayerState:
     # for its end at a target that flushes the gradient.
     in_vain = state.target <= LOWEST_TARGET
     target = tf.where(in_vain, FIRST_TARGET, tf.maximum(state.target - BACKOFF, LOWEST_TARGET))
-    return LayerState(scale * 2.0**-BACKOFF, target, target)
+    return LayerState(scale * 2.0**-BACKOFF, target, tf.where(in_vain, LOWERED_IN_VAIN, target))
 
 
 def _tuned(state: LayerState, peak: tf.Tensor) -> LayerState:

@@ -62,6 +62,9 @@ class LayerRule(Protocol):
     def common_scale(self, branches: Sequence[tuple[tf.Tensor, tf.Tensor]]) -> tf.Tensor:
         """The scale at which (gradient, scale) pairs meet."""
 
+    def can_cure(self, state: LayerState, peak: tf.Tensor) -> tf.Tensor:
+        """Whether a skipped step would lower a scale at which an overflow began."""
+
     def next_state(
         self, state: LayerState, seen: LayerObservation, applied: tf.Tensor
     ) -> LayerState: ...

@@ -14,6 +14,7 @@ DEFAULT_MAX_SCALE = 2.0**32
 BAD_LOSS_RUN = 3
 BAD_LOSS_ALLOWANCE = 8
 LONG_RUN = 8
+SPARE_ROOM = 2.0**8
 
 
 class OuterState(NamedTuple):
@@ -26,7 +27,7 @@ class OuterState(NamedTuple):
     last_good_scale: tf.Tensor  # the scale of the last applied step
     bad_loss_run: tf.Tensor  # skipped steps in a row whose loss was not finite
     scale_before_bad_losses: tf.Tensor
-    bad_loss_backoffs: tf.Tensor  # backoffs for a bad loss that growth has not yet made up for
+    bad_loss_backoffs: tf.Tensor  # runs of bad losses that growth has not yet made up for
 
     @classmethod
     def initial(cls, initial_scale: float) -> OuterState:
@@ -49,10 +50,11 @@ class OuterRule:
 
     Trouble that no scale can cure does not wear the scale down:
 
-    - The third non-finite loss in a row restores the scale from before the first, and holds it.
+    - When three or more non-finite losses in a row end, the scale from before them returns. It
+      backs off meanwhile, because a loss can overflow while its gradients only need a lower scale.
     - Scattered non-finite losses back off at most eight times more often than the scale grows.
-    - The first applied step after eight or more skips returns to the last scale that worked, if
-      its gradients would fit that scale. Should that overflow, one skip undoes the return.
+    - If the first applied step after eight or more skips has room for a scale 2**8 times larger,
+      the scale takes that room, up to the last scale that worked. One overflow undoes that.
     """
 
     growth_steps: int = 2000
@@ -63,46 +65,46 @@ class OuterRule:
     max_scale: float = DEFAULT_MAX_SCALE
 
     def next_state(self, state: OuterState, outcome: Outcome) -> OuterState:
+        ended = (state.bad_loss_run >= BAD_LOSS_RUN) & outcome.loss_is_finite
+        scale = tf.where(ended, state.scale_before_bad_losses, state.dynamic_scale)
+        state = state._replace(dynamic_scale=scale)
         applied, skipped = self._after_applied(state, outcome), self._after_skipped(state, outcome)
         return OuterState(
             *(tf.where(outcome.applied, a, s) for a, s in zip(applied, skipped, strict=True))
         )
 
     def _after_applied(self, state: OuterState, outcome: Outcome) -> OuterState:
-        zero = tf.zeros_like(state.step_counter)
+        zero, used = tf.zeros_like(state.step_counter), state.dynamic_scale
         grows = state.step_counter + 1 >= self.growth_steps
-        scale = tf.where(grows, state.dynamic_scale * self.growth_factor, state.dynamic_scale)
-        fits = outcome.typical_gradient * state.last_good_scale < floats.FLOAT16_MAX
-        returns = (state.consecutive_skips >= LONG_RUN) & fits
-        scale = tf.where(returns, tf.maximum(scale, state.last_good_scale), scale)
+        scale = tf.where(grows, used * self.growth_factor, used)
+        fitting = floats.floor_to_power_of_two(floats.FLOAT16_MAX / outcome.typical_gradient)
+        returns = (state.consecutive_skips >= LONG_RUN) & (fitting >= used * SPARE_ROOM)
+        returned = tf.maximum(scale, tf.minimum(fitting, state.last_good_scale))
         return state._replace(
-            dynamic_scale=self._bounded(scale),
+            dynamic_scale=self._bounded(tf.where(returns, returned, scale)),
             step_counter=tf.where(grows, zero, state.step_counter + 1),
             consecutive_skips=zero,
-            last_good_scale=state.dynamic_scale,
+            last_good_scale=used,
             bad_loss_run=zero,
             bad_loss_backoffs=tf.maximum(state.bad_loss_backoffs - tf.cast(grows, tf.int64), zero),
         )
 
     def _after_skipped(self, state: OuterState, outcome: Outcome) -> OuterState:
-        zero = tf.zeros_like(state.step_counter)
-        scale, bad_loss = state.dynamic_scale, ~outcome.loss_is_finite
-        run = tf.where(bad_loss, state.bad_loss_run + 1, zero)
-        before = tf.where(run > 1, state.scale_before_bad_losses, scale)
-        restores = run >= BAD_LOSS_RUN
-        ignored = restores | (bad_loss & (state.bad_loss_backoffs >= BAD_LOSS_ALLOWANCE))
+        zero, scale = tf.zeros_like(state.step_counter), state.dynamic_scale
+        run = tf.where(outcome.loss_is_finite, zero, state.bad_loss_run + 1)
+        starts_run = tf.equal(run, 1)
+        ignored = starts_run & (state.bad_loss_backoffs >= BAD_LOSS_ALLOWANCE)
         backs_off = ~ignored & (state.consecutive_skips + 1 >= self.hysteresis)
-        had_returned = ~bad_loss & (scale > state.last_good_scale * self.growth_factor)
+        had_returned = outcome.loss_is_finite & (scale > state.last_good_scale * self.growth_factor)
         lowered = tf.where(had_returned, state.last_good_scale, scale * self.backoff_factor)
-        scale = tf.where(restores, before, tf.where(backs_off, lowered, scale))
         return state._replace(
-            dynamic_scale=self._bounded(scale),
+            dynamic_scale=self._bounded(tf.where(backs_off, lowered, scale)),
             step_counter=tf.where(ignored, state.step_counter, zero),
             skipped_steps=state.skipped_steps + 1,
             consecutive_skips=state.consecutive_skips + 1,
             bad_loss_run=run,
-            scale_before_bad_losses=before,
-            bad_loss_backoffs=state.bad_loss_backoffs + tf.cast(backs_off & bad_loss, tf.int64),
+            scale_before_bad_losses=tf.where(starts_run, scale, state.scale_before_bad_losses),
+            bad_loss_backoffs=state.bad_loss_backoffs + tf.cast(backs_off & starts_run, tf.int64),
         )
 
     def _bounded(self, scale: tf.Tensor) -> tf.Tensor:

@@ -53,9 +53,12 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
                 "`hvd.SyncBatchNormalization` in place of that layer.",
                 stacklevel=2,
             )
-        roll_call.ACTIVE[self.model] = roll_call.RollCall(self.model, self.check_every)
+        roll_call.ACTIVE[self.model] = roll = roll_call.RollCall(self.model, self.check_every)
         wrap_step = split.split_step if self.model.jit_compile else None
-        step_hooks.attach(self.model, step_hooks.Hook(2, self._in_step, wrap_step, True))
+        step_hooks.attach(
+            self.model,
+            step_hooks.Hook(2, self._in_step, wrap_step, True, trained_nothing=roll.is_epoch_empty),
+        )
 
     def _in_step(self, function: step_hooks.Function) -> step_hooks.Function:
         roll, started = roll_call.ACTIVE[self.model], False

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import horovod.tensorflow as raw
 import keras
 import tensorflow as tf
 
-from tf_mixed import internals, settings
+from tf_mixed import internals, settings, step_hooks
 
 
 @tf.function(autograph=False)
@@ -49,8 +49,11 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         self.staircase, self.momentum_correction = staircase, momentum_correction
         self.steps_per_epoch = steps_per_epoch
         self._epoch, self._steps = 0, 1
+        self._rate_before: float | None = None  # set until a step has run at the new rate
 
     def on_train_begin(self, logs: Any = None) -> None:
+        self._rate_before = None
+        step_hooks.attach(self.model, step_hooks.Hook(3, self._correcting_momentum))
         if self.staircase:
             return
         # Ranks with shards of different lengths must still set the same rates.
@@ -62,6 +65,9 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
             )
         self._steps = min(lengths)
 
+    def on_train_end(self, logs: Any = None) -> None:
+        step_hooks.detach(self.model)
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
 
@@ -72,17 +78,34 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
 
     def _adjust(self, epoch: float) -> None:
         optimizer, by = self.model.optimizer, self.multiplier
-        old = float(optimizer.learning_rate)
-        new = self.initial_lr * (by(epoch) if callable(by) else by ** (epoch - self.start_epoch))
-        optimizer.learning_rate = float(new)
+        self._rate_before = float(optimizer.learning_rate)
+        factor = by(epoch) if callable(by) else by ** (epoch - self.start_epoch)
+        optimizer.learning_rate = float(self.initial_lr * factor)
+
+    def _correcting_momentum(self, function: step_hooks.Function) -> step_hooks.Function:
+        def run(iterator: Iterator[Any]) -> Any:
+            self._commit()
+            return function(iterator)
+
+        return run
+
+    def _commit(self) -> None:
         # Horovod changes `momentum` for one step. In Keras 3 that is a constant of the graph, so
         # the buffers that it multiplies are changed instead.
+        optimizer = self.model.optimizer
         velocities = internals.velocities(getattr(optimizer, "inner_optimizer", optimizer))
-        if self.momentum_correction and velocities and old > 0:
-            ratio = float(optimizer.learning_rate) / old
+        if self.momentum_correction and velocities and self._rate_before:
+            ratio = float(optimizer.learning_rate) / self._rate_before
             _multiply([velocity.value for velocity in velocities], tf.constant(ratio))
+        self._rate_before = None
+
+    def _take_back(self) -> None:
+        """A rank with a longer shard begins a batch that the others never do."""
+        if self._rate_before is not None:
+            self.model.optimizer.learning_rate, self._rate_before = self._rate_before, None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._take_back()
         if logs is not None:
             logs["lr"] = float(self.model.optimizer.learning_rate)
 
@@ -108,8 +131,10 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         self.warmup_epochs, self.verbose = warmup_epochs, verbose
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._take_back()
         if epoch < self.warmup_epochs <= epoch + 1:
-            self._adjust(self.warmup_epochs)  # `steps_per_execution` may have passed the last batch
+            self._adjust(self.warmup_epochs)  # `steps_per_execution` may pass over the last batch
+            self._commit()
             if self.verbose and raw.rank() == 0:
                 print(
                     f"\nEpoch {epoch + 1}: the learning rate is warmed up to {self.initial_lr:g}."
