@@ -14,7 +14,7 @@ from benchmarks import accuracy, export, ranks, replay, startup, steps, update
 
 def bytes_moved() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        models, methods = ["convnet", "transformer"], ["stock", "dynamic+loop", "per-layer+loop"]
+        models, methods = ["convnet", "transformer"], ["stock", "dynamic", "per-layer"]
         export.main([folder, "--models", *models, "--methods", *methods])
         replay.main(
             [*(str(Path(folder, name)) for name in models), "--rounds", "3", "--calls", "2"]

@@ -1,6 +1,6 @@
 """Writes compiled training steps as StableHLO, for `benchmarks.replay`.
 
-python -m benchmarks.export FOLDER [--large] [--models ...] [--methods ...]
+python -m benchmarks.export FOLDER [--gpu] [--models ...] [--methods ...]
 """
 
 from __future__ import annotations
@@ -19,19 +19,22 @@ import tensorflow as tf
 
 from benchmarks import workloads
 
-# A method without a suffix has the guard that the package would choose for a GPU.
-METHODS = (*workloads.WRAPPERS, "dynamic+loop", "dynamic+conditional")
+# A method without a suffix has the guard that the package would choose.
+METHODS = (
+    *workloads.WRAPPERS,
+    *(f"dynamic+{form}" for form in ("loop", "conditional", "selection")),
+)
 _LARGEST_STORED = 1000
 
 
 def program(
-    model: keras.Model, batch: Any, form: str = ""
+    model: keras.Model, batch: Any, form: str = "", gpu: bool = True
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
     """One step as a `replay` program, and the values of its arguments."""
     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     step = tf.function(model.train_step, jit_compile=True, autograph=False)
     model.optimizer.build(model.trainable_variables)
-    with workloads.guarded_by(form or "selection"):
+    with workloads.traced_for(gpu, form):
         concrete = step.get_concrete_function(batch)
         text = step.experimental_get_compiler_ir(batch)(stage="stablehlo")
     variables = {id(variable.handle): variable for variable in concrete.variables}
@@ -61,18 +64,18 @@ def _recipe(value: np.ndarray) -> dict[str, Any]:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--large", action="store_true", help="use the sizes that suit a GPU")
-    parser.add_argument("--models", nargs="+", choices=workloads.MODELS, default=workloads.MODELS)
     parser.add_argument(
-        "--methods", nargs="+", choices=[*METHODS, "per-layer+loop"], default=METHODS
+        "--gpu", action="store_true", help="use the sizes and forms that suit a GPU"
     )
+    parser.add_argument("--models", nargs="+", choices=workloads.MODELS, default=workloads.MODELS)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     options = parser.parse_args(arguments)
     for name in options.models:
         (options.folder / name).mkdir(parents=True, exist_ok=True)
         for method in options.methods:
             wrapper, _, form = method.partition("+")
-            build = functools.partial(workloads.MODELS[name], options.large)
-            exported, _ = program(*workloads.compiled(build, wrapper), form)
+            build = functools.partial(workloads.MODELS[name], options.gpu)
+            exported, _ = program(*workloads.compiled(build, wrapper), form, options.gpu)
             path = options.folder / name / f"{method}.json.gz"
             path.write_bytes(gzip.compress(json.dumps(exported).encode()))
             print(f"{path}: {path.stat().st_size / 1e6:.2f} MB", flush=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import layers
 
 import tf_mixed
+from tf_mixed import finite
 from tf_mixed.optimizers import guard
 
 Workload = tuple[keras.Model, np.ndarray, np.ndarray]
@@ -97,9 +98,13 @@ def compiled(build: Callable[[], Workload], method: str, **how: Any) -> tuple[ke
     return model, (tf.constant(x), tf.constant(y))
 
 
-def guarded_by(form: str) -> contextlib.AbstractContextManager:
-    """Forces the "loop", "conditional" or "selection" form of the guard while a step is traced."""
-    return mock.patch.object(guard, "under_xla", lambda device: getattr(guard, f"by_{form}"))
+@contextlib.contextmanager
+def traced_for(gpu: bool, form: str = "") -> Iterator[None]:
+    """Traces as for a GPU or a CPU. `form` forces the guard: "loop", "conditional", "selection"."""
+    with mock.patch.object(finite, "on_cpu", lambda: not gpu):
+        guarded = getattr(guard, f"by_{form}") if form else guard.under_xla()
+        with mock.patch.object(guard, "under_xla", lambda: guarded):
+            yield
 
 
 class Stepper:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -52,11 +52,26 @@ def is_all_finite(tensor: tf.Tensor) -> tf.Tensor:
     """The check of one tensor, uncompiled."""
     if tensor.dtype.is_complex:
         return is_all_finite(tf.math.real(tensor)) & is_all_finite(tf.math.imag(tensor))
-    if tensor.dtype == tf.float32:
-        # x - x is 0 for a finite x and NaN otherwise, so this sum cannot overflow. On a CPU, XLA
-        # sums float32 much faster than it reduces booleans, and its maximum drops NaNs.
-        return tf.math.is_finite(tf.reduce_sum(tensor - tensor))
     return tf.reduce_all(tf.math.is_finite(tensor))
+
+
+def sums_first(
+    tensors: Sequence[tf.Tensor], exact: Callable[[], tf.Tensor], suffices: Any = True
+) -> tf.Tensor:
+    """`exact()`, which is true whenever the sum of the float32 `tensors` is finite and `suffices`.
+
+    On a CPU, XLA sums twice as fast as it reduces booleans. A finite sum proves that every term is
+    finite, so only one that is not needs a second look. On a GPU that branch would stall the host.
+    """
+    if not tensors or not on_cpu():
+        return exact()
+    total = tf.reduce_sum(tf.stack([tf.reduce_sum(tensor) for tensor in tensors]))
+    return tf.cond(tf.math.is_finite(total) & suffices, lambda: tf.constant(True), exact)
+
+
+def on_cpu() -> bool:
+    """Whether there is no GPU. Under XLA, the fastest forms of check and update depend on it."""
+    return not tf.config.get_visible_devices("GPU")
 
 
 def conjunction(verdicts: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -64,7 +79,10 @@ def conjunction(verdicts: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def _each_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    return conjunction([is_all_finite(tensor) for tensor in tensors])
+    wide = [tensor for tensor in tensors if tensor.dtype == tf.float32]
+    others = [is_all_finite(tensor) for tensor in tensors if tensor.dtype != tf.float32]
+    verdict = sums_first(wide, lambda: conjunction([is_all_finite(tensor) for tensor in wide]))
+    return conjunction([verdict, *others])
 
 
 _compiled = tf.function(_each_finite, jit_compile=True, autograph=False)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from pytest import approx
 
 from tests import tools
-from tf_mixed import internals
+from tf_mixed import finite, internals
 from tf_mixed.backward import linearity
 from tf_mixed.optimizers import guard
 
@@ -101,8 +101,8 @@ def test_the_form_for_gpus_restores_all_that_a_skipped_update_wrote(monkeypatch,
 
     calls = tf.Variable(0.0)
     expected = run(1, 2, 3, 4)
-    assert guard.under_xla("/job:localhost/device:GPU:0") is guard.by_selection
-    monkeypatch.setattr(guard, "by_loop", guard.by_selection)
+    monkeypatch.setattr(finite, "on_cpu", lambda: False)
+    assert guard.under_xla() is guard.by_selection
     for got, value in zip(run(1, np.nan, 2, np.inf, 3, 4), expected, strict=True):
         np.testing.assert_allclose(got, value, rtol=1e-6)
     assert calls.numpy() == 4

@@ -7,24 +7,25 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_mixed import finite
 from tf_mixed.backward import linearity
 
 # XLA compiles all of these, and Keras's optimizers and schedules need no others.
 _COMPILABLE = frozenset(
     """Abs Add AddN AddV2 All Any ArgMax AssignAddVariableOp AssignSubVariableOp
-    AssignVariableOp BatchMatMulV2 BroadcastTo Cast Ceil ClipByValue ConcatV2 Const Cos
-    DivNoNan EnsureShape Equal Exp ExpandDims Fill Floor FloorDiv FloorMod Greater
-    GreaterEqual Identity IdentityN IsFinite IsInf IsNan L2Loss Less LessEqual Log Log1p
-    LogicalAnd LogicalNot LogicalOr MatMul Max Maximum Mean Min Minimum Mul MulNoNan Neg
-    NoOp NotEqual OnesLike Pack Pow Prod Range ReadVariableOp RealDiv Reciprocal Reshape
-    Round Rsqrt Select SelectV2 Shape Sign Sin Split SplitV Sqrt Square Squeeze StopGradient
-    StridedSlice Sub Sum Tanh Transpose Unpack ZerosLike""".split()
+    AssignVariableOp BatchMatMulV2 Bitcast BitwiseAnd BroadcastTo Cast Ceil ClipByValue
+    ConcatV2 Const Cos DivNoNan EnsureShape Equal Exp ExpandDims Fill Floor FloorDiv
+    FloorMod Greater GreaterEqual Identity IdentityN IsFinite IsInf IsNan L2Loss Less
+    LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr MatMul Max Maximum Mean Min Minimum
+    Mul MulNoNan Neg NoOp NotEqual OnesLike Pack Pow Prod Range ReadVariableOp RealDiv
+    Reciprocal Reshape Round Rsqrt Select SelectV2 Shape Sign Sin Split SplitV Sqrt Square
+    Squeeze StopGradient StridedSlice Sub Sum Tanh Transpose Unpack ZerosLike""".split()
 )
 
 
-def under_xla(device: str) -> Callable[[tf.Tensor, Callable[[], object]], None]:
-    """The fastest form for variables on `device`. docs/performance.md has the measurements."""
-    return by_loop if tf.DeviceSpec.from_string(device).device_type == "CPU" else by_selection
+def under_xla() -> Callable[[tf.Tensor, Callable[[], object]], None]:
+    """The fastest form for this machine. docs/performance.md has the measurements."""
+    return by_loop if finite.on_cpu() else by_selection
 
 
 def by_selection(predicate: tf.Tensor, update: Callable[[], object]) -> None:

@@ -50,9 +50,18 @@ class Update:
         return devices.pop() if len(devices) == 1 else None
 
     def _fused(self) -> None:
-        verdicts = [gradient.is_finite_as(dtype) for gradient, dtype in self._pairs()]
-        form = guard.under_xla(floats.backend_value(self.variables[0]).device)
-        self._finish(finite.conjunction(verdicts), form)
+        pairs = self._pairs()
+        wide = [g for g, dtype in pairs if values_of(g.scaled).dtype == dtype == tf.float32]
+        others = [
+            g.is_finite_as(t) for g, t in pairs if not values_of(g.scaled).dtype == t == tf.float32
+        ]
+        factors = {id(g.factor): g.factor for g in wide if g.factor is not None}
+        verdict = finite.sums_first(
+            [values_of(g.scaled) for g in wide],
+            lambda: finite.conjunction([g.is_finite_as(tf.float32) for g in wide]),
+            suffices=finite.conjunction([factor <= 1 for factor in factors.values()]),
+        )
+        self._finish(finite.conjunction([verdict, *others]), guard.under_xla())
 
     def _in_stages(self) -> None:
         as_applied = [tf.cast(_local(g.scaled), dtype) for g, dtype in self._pairs()]
