@@ -50,7 +50,7 @@ def undoing_step(model: keras.Model, step: step_hooks.Step) -> step_hooks.Step:
 
 
 def _if_from(log: Any, spoiled: Any, restored: Any) -> Any:
-    """`restored` if the log is the metric's value. A custom step may log its own under that name."""
+    """`restored` if the log is the metric's value. A custom step may log a value of its own."""
     log = tf.convert_to_tensor(log)
     if not log.dtype.is_floating or log.shape != tf.convert_to_tensor(restored).shape:
         return log

@@ -111,8 +111,8 @@ def _output_layers(model: keras.Layer, inputs: Sequence[Any] = ()) -> list[keras
 
 
 def _zeros_for(model: keras.Model) -> list[Any]:
-    shape = (model.get_build_config() or {}).get("input_shape")
-    is_known = shape and all(isinstance(size, int) for size in shape[1:]) and len(shape) > 1
+    shape = (model.get_build_config() or {}).get("input_shape") or ()
+    is_known = len(shape) > 1 and all(isinstance(size, int) for size in shape[1:])
     return [keras.ops.zeros((1, *shape[1:]))] if is_known else []
 
 
