@@ -42,7 +42,9 @@ def _trace(depth: int, method: str) -> float:
     model, batch = workloads.compiled(lambda: workloads.chain(depth), method)
     model.optimizer.build(model.trainable_variables)
     step = tf.function(model.train_step, jit_compile=True, autograph=False)
-    return _timed(lambda: step.get_concrete_function(batch))
+    start = time.process_time()
+    step.get_concrete_function(batch)
+    return time.process_time() - start
 
 
 def _diagnose(depth: int | None) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -62,6 +63,7 @@ def resnet50(large: bool) -> Workload:
 
 
 def chain(depth: int) -> Workload:
+    sys.setrecursionlimit(max(1000, 10 * depth))  # Keras walks a functional model by recursion
     inputs = hidden = keras.Input((16,))
     for _ in range(depth):
         hidden = layers.Dense(16, "tanh", kernel_initializer="orthogonal")(hidden)

@@ -11,7 +11,9 @@ import keras
 from tf_mixed import settings, step_hooks
 from tf_mixed.callbacks import undo
 from tf_mixed.diagnosis import cause
+from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 from tf_mixed.optimizers.base import ScalingOptimizer
+from tf_mixed.rules.outer import DEFAULT_MIN_SCALE
 
 
 class OverflowGuard(keras.callbacks.Callback):
@@ -80,14 +82,17 @@ class OverflowGuard(keras.callbacks.Callback):
 
     def _say(self, run_length: int, batch: Any, consequence: str) -> None:
         optimizer = max(self._optimizers, key=lambda o: int(o.consecutive_skips.value.numpy()))
-        # The scale has backed off since the steps failed, perhaps until the gradients vanish.
-        scales = [
-            float(optimizer._current_scale()),
-            float(optimizer._own["last_good_scale"].numpy()),
-        ]
         batches = self.model.distribute_strategy.experimental_local_results(batch)
-        explanation = cause.explain(self.model, batches, scales)
+        explanation = cause.explain(self.model, batches, _scales_to_try(optimizer))
         self.message = (
             f"The last {run_length} steps were skipped. {explanation} {consequence}".strip()
         )
         warnings.warn(self.message, stacklevel=2)
+
+
+def _scales_to_try(optimizer: ScalingOptimizer) -> list[float]:
+    if isinstance(optimizer, AdaptiveLossScaleOptimizer):
+        # The explanation runs under one scale, which must not overflow where the layers' own fit.
+        return [max(min(1.0, *optimizer.layer_scales.values()), DEFAULT_MIN_SCALE), 1.0]
+    # The scale has backed off since the steps failed, perhaps until the gradients vanish.
+    return [float(optimizer._current_scale()), float(optimizer._own["last_good_scale"].numpy())]
