@@ -14,7 +14,7 @@ from benchmarks import timing, workloads
 from tf_mixed.backward import linearity
 from tf_mixed.horovod_setup import loopback
 
-_ROUNDS = 31
+_ROUNDS = 15
 
 
 def ranks() -> None:
@@ -27,12 +27,9 @@ def _traffic(model: keras.Model, batch: object) -> str:
     ops = [
         op for op in linearity.nested_ops(graph.get_operations()) if op.type.startswith("Horovod")
     ]
-    # Between two ranks, an all-to-all sends half its input and the others send all of theirs.
-    sent = sum(
-        op.inputs[0].shape.num_elements() * op.inputs[0].dtype.size / (1 + ("toall" in op.type))
-        for op in ops
-    )
-    return f"{len(ops) + 1} collectives, {sent / 1e6:.2f} MB sent"
+    tensors = [op.inputs[0] for op in ops]
+    sent = sum(t.shape.num_elements() * t.dtype.size for t in tensors if t.shape.is_fully_defined())
+    return f"{len(ops) + 1} collectives, {sent / 1e6:.2f} MB in"
 
 
 def main() -> None:
@@ -68,18 +65,12 @@ def main() -> None:
             alone()
         hvd.allreduce(0)  # the other rank idles meanwhile
 
-    def side_by_side() -> None:  # what the machine allows: cores share caches and memory
-        alone()
-        hvd.allreduce(0)
-
-    controls = {"one rank, XLA": one_rank, "two ranks, nothing exchanged": side_by_side}
-    times = timing.interleaved({**controls, **steppers}, _ROUNDS)
+    times = timing.interleaved({"one rank, XLA": one_rank, **steppers}, _ROUNDS)
     for stepper in (alone, *steppers.values()):
         stepper.check()
     if hvd.rank() == 0:
         shares = {
-            name: f"{np.median(times['one rank, XLA'] / times[name]):.0%}"
-            for name in list(times)[1:]
+            name: f"{np.median(times['one rank, XLA'] / times[name]):.0%}" for name in steppers
         }
         columns = {
             "of twice one rank": shares,

@@ -160,13 +160,13 @@ def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
 
 
 @contextlib.contextmanager
-def retyped(tensor: keras.KerasTensor, dtype: str) -> Iterator[None]:
-    """Gives a symbolic tensor another dtype for a while."""
-    original, tensor._dtype = tensor._dtype, dtype
+def retyped(item: keras.KerasTensor | keras.layers.InputLayer, dtype: str) -> Iterator[None]:
+    """Gives a symbolic tensor or an input layer another dtype for a while."""
+    original, item._dtype = item._dtype, dtype
     try:
         yield
     finally:
-        tensor._dtype = original
+        item._dtype = original
 
 
 def copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:

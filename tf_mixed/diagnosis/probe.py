@@ -91,13 +91,13 @@ def float_layers(model: keras.Model) -> list[keras.Layer]:
 def in_float32(model: keras.Model) -> Iterator[None]:
     # A nested model that was built on float16 tensors would go on rounding its inputs to that.
     nested = [x for x in layer_paths(model) if is_container(x) and x.built]
-    narrow = [
-        t for x in nested for t in getattr(x, "inputs", ()) if t.dtype in ("float16", "bfloat16")
-    ]
+    tensors = [tensor for x in nested for tensor in getattr(x, "inputs", ())]
+    inputs = [*tensors, *(internals.producer(tensor)[0] for tensor in tensors)]
+    narrow = [item for item in inputs if item.dtype in ("float16", "bfloat16")]
     with contextlib.ExitStack() as stack:
         stack.enter_context(policies(dict.fromkeys(float_layers(model), "float32")))
-        for tensor in narrow:
-            stack.enter_context(internals.retyped(tensor, "float32"))
+        for item in narrow:
+            stack.enter_context(internals.retyped(item, "float32"))
         yield
 
 
