@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import warnings
 from collections import defaultdict
@@ -95,8 +94,7 @@ class _Meter:
         return self.half(batch, result.one_scale)[0]
 
     def _with_layer_scales(self, batch: Batch, tries: int) -> list[Any]:
-        with contextlib.ExitStack() as stack:
-            caught = stack.enter_context(warnings.catch_warnings(record=True))
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             if self.per_layer is None:
                 self.per_layer = passes.PerLayerPass(self.model, self.loss, self.result.one_scale)
