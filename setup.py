@@ -7,6 +7,7 @@ ROOT = Path(__file__).parent
 SOURCE = (ROOT / "tf_mixed" / "__init__.py").read_text(encoding="utf-8")
 PLOT = ["matplotlib>=3.8"]
 DEMO = ["scikit-learn>=1.4"]
+COURSE = [*PLOT, *DEMO, "ipykernel", "ipyparallel", "mpi4py", "pillow>=10", "pydantic>=2.4"]
 
 setup(
     name="tf-mixed",
@@ -22,20 +23,20 @@ setup(
     extras_require={
         "plot": PLOT,
         "demo": DEMO,
+        "course": COURSE,
         "bench": ["jax>=0.10", "torch==2.13.0"],
         "test": [
-            *PLOT,
-            *DEMO,
-            *(
-                "hypothesis",
-                "jax",
-                "mypy",
-                "pytest",
-                "pytest-xdist",
-                "scipy",
-                "ruff",
-                "tensorboard",
-            ),
+            *COURSE,
+            "hypothesis",
+            "jax",
+            "mypy",
+            "nbclient",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "scipy",
+            "tensorboard",
+            "tokenizers<1",
         ],
     },
     entry_points={"console_scripts": ["tf-mixed = tf_mixed.cli:main"]},

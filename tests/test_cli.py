@@ -1,7 +1,5 @@
 import gzip
 import json
-import os
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -14,7 +12,6 @@ from tf_mixed.cli import npz
 from tf_mixed.demo import compare, images, tasks, trial
 
 X, Y = np.abs(models.normal(8, 8) * 9).round(), models.labels(8)
-FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
 
 @pytest.fixture
@@ -99,11 +96,10 @@ def test_the_demo_prints_every_run(capsys):
     assert len(rows) == 6
 
 
-def test_on_fashion_mnist_we_match_float32_where_stock_loses():
-    task = tasks.two_heads(images.fashion_mnist(FASHION))
-    float32, stock, ours = (trial.run(task, method, 400) for method in compare.METHODS)
-    assert abs(ours.score - float32.score) < 0.01 and stock.score < float32.score - 0.03
-    assert ours.skipped <= 4 < stock.skipped and ours.flushed < 1e-3 < stock.flushed
+def test_runs_that_share_a_model_equal_runs_that_do_not():
+    task, method = tasks.two_heads(images.digits()), compare.METHODS[-1]
+    first, second, again = (result[:4] for result in trial.runs(task, method, 20, [0, 1, 0]))
+    assert first == again != second
 
 
 def test_fashion_mnist_unpacked_or_damaged(tmp_path, capsys):

@@ -20,8 +20,9 @@ class Task:
     loss: Any
     x: np.ndarray
     y: Any
-    score: Callable[[keras.Model], float]
+    score: Callable[[keras.Model], Any]
     batch_size: int = 256
+    learning_rate: Any = 1e-3  # Adam's
 
 
 def _tower(inputs: keras.KerasTensor, name: str, units: int) -> keras.KerasTensor:
@@ -50,6 +51,11 @@ def classifier(images: Images) -> Task:
     return Task("ordinary", build, loss, images.x_train, images.y_train, accuracy_on(images))
 
 
+def ink(pixels: np.ndarray) -> np.ndarray:
+    """For Fashion-MNIST's 784 pixels, 25500 times their sum."""
+    return 25500 * 784 * pixels.mean(axis=(1, 2))[:, None]
+
+
 def two_heads(images: Images) -> Task:
     """The same classifier beside a regression tower whose targets lie near 5e6."""
 
@@ -58,8 +64,6 @@ def two_heads(images: Images) -> Task:
         flat = layers.Flatten()(inputs)
         return keras.Model(inputs, [_tower(flat, "class", 10), _tower(flat, "ink", 1)])
 
-    # For Fashion-MNIST's 784 pixels, this is 25500 times their sum.
-    ink = 25500 * 784 * images.x_train.mean(axis=(1, 2))[:, None]
     loss = [keras.losses.SparseCategoricalCrossentropy(from_logits=True), "mse"]
-    targets = (images.y_train, ink)
+    targets = (images.y_train, ink(images.x_train))
     return Task("wide-range", build, loss, images.x_train, targets, accuracy_on(images))

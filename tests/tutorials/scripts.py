@@ -1,0 +1,130 @@
+"""Each tutorial from start to end, alone and on two ranks. `make tutorials-test` runs this file."""
+
+import json
+import sys
+
+import h5py
+import pytest
+
+import evidence
+from tests import tools
+from tests.horovod.launch import ENVIRONMENT
+from tests.tutorials import samples
+from tf_mixed.horovod_setup import loopback
+
+PROGRAMS = tools.ROOT / "tests/tutorials/programs.py"
+BERT_PYTHON = tools.ROOT / ".venv-bert/bin/python"
+
+
+def run(*programs, ranks=1, python=sys.executable):
+    command = [python, PROGRAMS, json.dumps(programs, default=str)]
+    result = tools.run(
+        command if ranks == 1 else [*tools.on_loopback(), *loopback.command(ranks, command)], 600
+    )
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result.stdout
+
+
+def saved_state(folder):
+    arrays = []
+    with h5py.File(folder / "checkpoint.weights.h5") as file:
+        file.visititems(lambda _, x: arrays.append(x[()]) if isinstance(x, h5py.Dataset) else None)
+    return arrays
+
+
+def test_classification_learns_from_records_on_two_ranks(tmp_path):
+    data = samples.image_records(tmp_path / "data")
+    flags = ["--model=resnet8", "--image-size=32", "--batch-size=4", "--learning-rate=.05"]
+    output = run(
+        ["classification", "--data", data, *flags, "--epochs=20", "--output", tmp_path], ranks=2
+    )
+    assert output.count("step 40/40") == 1 and samples.result(tmp_path)["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "score"),
+    [("segmentation", "masks", "mean IoU"), ("detection", "boxes.json", "mAP")],
+)
+def test_dense_prediction_learns_a_user_s_data(tmp_path, name, labels, score):
+    data = [samples.squares(tmp_path) / "images", tmp_path / labels]
+    flags = ["--image-size=32", "--batch-size=6", "--steps=80", "--output", tmp_path]
+    run([name, "--data", *data, "--validation", *data, *flags])
+    assert samples.result(tmp_path)[score] > 0.85
+
+
+def test_the_consistency_model_resumes_exactly_on_two_ranks(tmp_path):
+    data = samples.image_folders(tmp_path / "data")
+    command = [
+        "consistency",
+        "--data",
+        data,
+        "--width=4",
+        "--batch-size=2",
+        "--steps=6",
+        "--output",
+    ]
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    output = run(
+        [*command, whole], ["stop", broken], [*command, broken], [*command, broken], ranks=2
+    )
+    assert "at step 1 of 6" in output and (broken / "samples.png").exists()
+    tools.assert_same(saved_state(broken), saved_state(whole))
+    assert samples.result(broken)["skipped"] < 3
+
+
+def test_ranks_that_horovod_cannot_see_are_refused(tmp_path):
+    script = tools.ROOT / "tutorials/classification.py"
+    command = [*tools.on_loopback(), sys.executable, script, "--output", tmp_path]
+    result = tools.run(command, **ENVIRONMENT, PMI_SIZE="2")
+    assert result.returncode == 1 and "each would train alone" in result.stderr
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    made = tools.run([BERT_PYTHON, PROGRAMS.with_name("tiny_bert.py"), folder / "preset"])
+    assert made.returncode == 0, made.stderr
+    (folder / "films.csv").write_text("text,label\n" + "Good film,+\nBad film,-\n" * 20)
+    return folder, ["--preset", folder / "preset", "--length=16"]
+
+
+@pytest.mark.xdist_group("bert")
+def test_bert_learns_classes_and_spans(bert):
+    folder, flags = bert
+    questions = [("which is good", "good film", 9), ("which is bad", "bad film", 0)] * 10
+    spans = samples.squad(folder / "spans.json", "bad film good film", *questions)
+    flags = [*flags, "--steps=150", "--learning-rate=.01", "--output"]
+    run(
+        ["bert_classification", "--data", folder / "films.csv", *flags, folder / "classes"],
+        ["bert_spans", "--data", spans, "--validation", spans, *flags, folder / "spans"],
+        python=BERT_PYTHON,
+    )
+    assert samples.result(folder / "classes")["accuracy"] == 1
+    assert samples.result(folder / "spans")["exact match"] == 1
+
+
+@pytest.mark.xdist_group("bert")
+def test_bert_s_timing_table_has_every_way(bert):
+    folder, flags = bert
+    script = tools.ROOT / "tutorials/bert_timing.py"
+    command = [BERT_PYTHON, script, "--data", folder / "films.csv", *flags, "--steps=2"]
+    result = tools.run([*tools.on_loopback(), *command], 600)
+    rows = [line for line in result.stdout.splitlines() if "| float" in line]
+    assert len(rows) == 6 and rows[0].endswith("| 1.00 |"), result.stderr[-6000:]
+
+
+def test_the_evidence_on_two_heads_and_its_resume(tmp_path, capsys):
+    arguments = ["--tasks", "two-head", "--seeds=1", "--steps=400", "--output", str(tmp_path)]
+    evidence.main(arguments)
+    table = capsys.readouterr().out.split("##")[1]
+    float32, stock, ours = (
+        json.loads(next(tmp_path.glob(f"*-{name}-*")).read_bytes())
+        for name in ("float32", "stockdynamic", "default")
+    )
+    exact = float32["score"]["accuracy"]
+    assert abs(ours["score"]["accuracy"] - exact) < 0.01
+    assert stock["score"]["accuracy"] < exact - 0.03
+    assert ours["skipped"] <= 4 < stock["skipped"] and ours["flushed"] < 1e-3 < stock["flushed"]
+    assert "| fixed |" in table and "not finite in 1 of 1" in table
+    evidence.main(arguments)
+    assert capsys.readouterr().out.strip() == f"##{table}".strip()

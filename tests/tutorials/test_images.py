@@ -1,0 +1,160 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from course import script
+from course.batches import Order
+from course.ranks import Team
+from course.vision import coco, files, image_folders, masks, records, scenes
+from tests.tutorials import samples
+from tf_mixed.errors import UserError
+
+
+def everything(examples):
+    return [part.numpy() for part in next(iter(examples.once(1000, Team())))]
+
+
+def test_folders_as_people_keep_them(tmp_path):
+    samples.image_folders(tmp_path / "Train")
+    samples.save(Image.new("CMYK", (9, 9), (0, 255, 255, 0)), tmp_path / "val/red/a b.JPEG")
+    samples.save(Image.new("RGBA", (1, 9), "red"), tmp_path / "val/red/deep/é.jpg", format="png")
+    for junk in ("val/red/._a.jpg", "val/red/Thumbs.db", "Train/.ipynb_checkpoints/1.png"):
+        (tmp_path / junk).parent.mkdir(exist_ok=True)
+        (tmp_path / junk).write_text("no image")
+    train, validation, classes = image_folders.read(tmp_path, 8)
+    x, y = everything(validation)
+    assert (classes, train.size, y.tolist()) == (["blue", "red"], 12, [1, 1])
+    np.testing.assert_allclose(x.mean((0, 1, 2)), [1, 0, 0], atol=0.02)
+    x, y = next(iter(train.shuffled(Order(12))))
+    np.testing.assert_allclose(x[:, 0, 0, 0], y, atol=1e-5)
+
+
+def test_without_a_validation_folder_a_tenth_is_held_out(tmp_path):
+    train, validation, _ = image_folders.read(samples.image_folders(tmp_path, each=10), 8)
+    assert (train.size, validation.size) == (18, 2)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda root: (root / "val/red/0.png").write_bytes(b""), "0.png cannot be read"),
+        (lambda root: Image.new("I;16", (9, 9)).save(root / "val/red/0.png"), "than 8 bits"),
+        (lambda root: (root / "val/red").rename(root / "val/Red"), "the class 'Red'"),
+        (lambda root: (root / "train/green").mkdir(), "green has no file"),
+        (lambda root: shutil.rmtree(root / "train/red"), "needs 2 or more"),
+        (lambda root: [shutil.rmtree(p) for p in (root / "val").iterdir()], "has no folders"),
+    ],
+)
+def test_bad_folders_get_one_line(tmp_path, spoil, message):
+    for split in ("train", "val"):
+        samples.image_folders(tmp_path / split, each=1)
+    spoil(tmp_path)
+    with pytest.raises(SystemExit, match=f"^error: .*{message}.*$"):
+        script.run(lambda: everything(image_folders.read(tmp_path, 8)[1]))
+
+
+def test_records_number_their_classes_from_zero(tmp_path):
+    _, validation, classes = records.read(samples.image_records(tmp_path), 8, Team())
+    x, y = everything(validation)
+    assert classes == ["1", "2"] and y.tolist() == [0, 1, 0, 1, 0] == x[:, 0, 0, 0].round().tolist()
+
+
+def other_features(path):
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        writer.write(tf.train.Example().SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-5]), "is truncated"),
+        (other_features, "needs the bytes `image/encoded`"),
+        (lambda path: path.unlink(), "no validation records"),
+        (lambda path: records.write(path, [(samples.encoded("red"), 3)]), "the class '3'"),
+    ],
+)
+def test_bad_records_are_named(tmp_path, spoil, message):
+    spoil(samples.image_records(tmp_path) / "validation-00000-of-00001")
+    with pytest.raises(UserError, match=message):
+        records.read(tmp_path, 8, Team())
+
+
+def read_masks(root):
+    pairs = masks.pairs(root / "images", root / "masks")
+    train, _, classes = masks.read(pairs, pairs, 32, Team())
+    return everything(train)[1], classes
+
+
+def test_black_and_white_masks_have_two_classes(tmp_path):
+    y, classes = read_masks(samples.squares(tmp_path, 1))
+    assert classes == [0, 255] and y[0, 8:24, :16].all() and y.sum() == 16 * 16
+
+
+def test_a_palette_gives_class_numbers_and_255_is_ignored(tmp_path):
+    mask = Image.fromarray(np.repeat(np.uint8([0, 3, 9, 255]), 512).reshape(32, 64))
+    mask.putpalette(np.random.default_rng(0).integers(256, size=768).tolist())
+    mask.save(samples.squares(tmp_path, 1) / "masks/0.png")
+    y, classes = read_masks(tmp_path)
+    assert classes == [0, 3, 9] and y[0, ::8, 0].tolist() == [0, 1, 2, 255]
+
+
+@pytest.mark.parametrize(
+    ("name", "mask", "message"),
+    [
+        ("0.png", Image.new("RGB", (64, 32), "red"), "has colours"),
+        ("0.png", Image.new("L", (32, 64)), "is 64 x 32 when upright"),
+        ("0.png", Image.new("L", (64, 32)), "hold 1 classes"),
+        ("0_mask.png", Image.new("L", (64, 32)), "has 0 images named like"),
+    ],
+)
+def test_bad_masks_are_named(tmp_path, name, mask, message):
+    mask.save(samples.squares(tmp_path, 1) / "masks" / name)
+    with pytest.raises(UserError, match=message):
+        read_masks(tmp_path)
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    (exif := Image.Exif())[0x112] = 6
+    path = samples.save(Image.new("RGB", (8, 4)), tmp_path / "a.jpg", exif=exif)
+    files.check_size(path, (4, 8), "")
+    assert files.read_rgb(path).shape == (8, 4, 3)
+
+
+def read_boxes(root, **changes):
+    content = json.loads((path := samples.squares(root, 2) / "boxes.json").read_text())
+    content["annotations"][1].update(changes)
+    path.write_text(json.dumps(content), encoding="utf-8-sig")
+    pictures = coco.pictures(root / "images", path)
+    return everything(coco.read(pictures, pictures, 32)[0])[1]
+
+
+def test_coco_boxes(tmp_path):
+    expected = [[[0.25, 0, 0.75, 0.5, 1]], [[0.25, 1 / 32, 0.75, 17 / 32, 1]]]
+    assert read_boxes(tmp_path, image_id="1").tolist() == expected
+    assert read_boxes(tmp_path, iscrowd=1).tolist() == [expected[0], [[0] * 5]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"bbox": [40, 8, 60, 24]}, "outside its image"),
+        ({"bbox": [1, 2, 3]}, r"at annotations\.1\.bbox"),
+        ({"category_id": 8}, "not listed"),
+    ],
+)
+def test_bad_boxes_are_named(tmp_path, changes, message):
+    with pytest.raises(UserError, match=message):
+        read_boxes(tmp_path, **changes)
+
+
+def test_a_scene_s_boxes_enclose_its_mask_exactly():
+    made = scenes.compose(np.ones((2, 28, 28), "float32"), np.array([0, 4]), 20, seed=0)
+    for mask, objects in zip(made.masks, made.objects, strict=True):
+        drawn = np.zeros_like(mask)
+        for top, left, bottom, right, label in np.rint(objects * [48, 48, 48, 48, 1]).astype(int):
+            drawn[top:bottom, left:right] = label
+        assert mask.any() and (drawn == mask).all()

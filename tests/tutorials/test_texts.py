@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from course.text import fortunes, labelled, squad, windows
+from tests.tutorials import samples
+from tf_mixed.errors import UserError
+
+TEXTS = [('Süß, "sehr"\nsüß', "NA"), ("=1+1", "007")]
+CLEAN = 'text,label\n"Süß, ""sehr""\nsüß",NA\n=1+1,007\n'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        'Reviews, March\n\n Label ;id;TEXT;;\nNA ;1;"Süß, ""sehr""\nsüß";;\n;;;;\n007;2;=1+1',
+        'text\tlabel\n"Süß, ""sehr""\nsüß"\tNA\ntext\tlabel\n=1+1\t007\n',
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, content):
+    (path := tmp_path / "a.csv").write_bytes(content.encode())
+    assert labelled.read(path) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.encode("cp1252"), "not UTF-8"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode() + b"one, two,NA\n", "line 5, cannot be read: it has more cells"),
+        (CLEAN.encode() + b'"open,NA\nnext,NA\n', "line 5, cannot be read"),
+        (CLEAN.encode() + b"alone\n", "line 5, has no label"),
+        (CLEAN.encode() + b"x,na\n", "both the labels 'NA' and 'na'"),
+        (b"review,stars\na,1\n", "--text-column"),
+        (b"text,label,label\n", "two columns named 'label'"),
+        (b"text,label\n", "no rows"),
+        (b"", "no header"),
+    ],
+)
+def test_bad_tables_are_named(tmp_path, content, message):
+    (path := tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        labelled.read(path)
+
+
+def test_a_folder_of_texts(tmp_path):
+    for name in ("train/good/1.TXT", "train/bad/2.txt", "train/bad/._2.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name, encoding="utf-8-sig")
+    expected = [("train/bad/2.txt", "bad"), ("train/good/1.TXT", "good")]
+    assert labelled.read(tmp_path / "train") == expected
+    with pytest.raises(UserError, match="holds splits"):
+        labelled.read(tmp_path)
+
+
+def test_an_answer_s_offset_is_mended_only_where_that_is_certain(tmp_path):
+    path = samples.squad(tmp_path / "a.json", "é ab cd ab", ("q", "cd", 6), ("q", "ab", 8))
+    assert [question.start for question in squad.read(path)] == [5, 8]
+    with pytest.raises(UserError, match="holds it 2 times"):
+        squad.read(samples.squad(path, "é ab cd ab", ("q", "ab", 9)))
+    path.write_text('{"data": [{"paragraphs": [{"qas": []}]}]}')
+    with pytest.raises(UserError, match=r"at data\.0\.paragraphs\.0\.context"):
+        squad.read(path)
+
+
+@pytest.mark.parametrize(
+    ("predicted", "answers", "expected"),
+    [
+        ("The cat!", ["dog", "cat"], (1, 1)),
+        ("black cat", ["a big black dog"], (0, 0.4)),
+        ("", [], (1, 1)),
+        ("cat", [], (0, 0)),
+    ],
+)
+def test_squad_s_scores(predicted, answers, expected):
+    assert squad.score(predicted, answers) == expected
+
+
+WORDS = [f"w{index}" for index in range(40)]
+VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "##e", *WORDS]
+TOKENIZER = tokenizers.BertWordPieceTokenizer({word: i for i, word in enumerate(VOCABULARY)})
+
+
+@given(st.integers(0, 38), st.integers(1, 2), st.integers(14, 100))
+def test_logits_at_the_targets_give_back_the_answer(first, count, length):
+    words = [word.upper() + "é" for word in WORDS]  # of two tokens each
+    passage, answer = "  ".join(words), "  ".join(words[first : first + count])
+    questions = [
+        squad.Question("w1 w2", passage, [answer], passage.index(answer)),
+        squad.Question("w3", passage, [], 0),
+    ]
+    candidates = []
+    for window in windows.cut(questions, TOKENIZER, length):
+        assert len(window.token_ids) <= length
+        logits = np.eye(length)[list(window.span)].T
+        candidates.append((window.question, *windows.best_span(window, logits)))
+    assert windows.scores(questions, candidates) == {"exact match": 1, "F1": 1}
+
+
+def test_the_default_texts():
+    topics, counts = np.unique([topic for _, topic in fortunes.by_topic()], return_counts=True)
+    assert len(topics) == 4 and min(counts) == max(counts) > 150
+    questions = fortunes.questions()
+    assert len(questions) > 100
+    assert all(q.passage.startswith(q.answers[0], q.start) for q in questions)

@@ -1,0 +1,111 @@
+"""Lets one script run alone, where it needs no Horovod, or as one of many ranks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from tf_mixed.errors import UserError
+
+T = TypeVar("T")
+# Set by horovodrun, Open MPI, MPICH and srun. mpirun starts its daemons by srun, so srun is last.
+_SIZE_VARIABLES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+class Team:
+    """A single process. Rank 0 is the chief, which alone prints and writes."""
+
+    rank, size = 0, 1
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            print(text, flush=True)
+
+    def distribute(self, optimizer: keras.Optimizer) -> keras.Optimizer:
+        return optimizer
+
+    def callbacks(self) -> list[keras.callbacks.Callback]:
+        return []
+
+    def gather(self, items: list[T]) -> list[T]:
+        """The lists of all ranks, joined."""
+        return items
+
+    def on_chief(self, function: Callable[[], T]) -> T:
+        """Calls `function` on the chief, and gives every rank its result or its error."""
+        return function()
+
+    def broadcast(self, variables: Sequence[Any]) -> None:
+        """Gives every rank the chief's values."""
+
+    def assert_in_sync(self, variables: Sequence[Any]) -> None:
+        """Raises if the ranks' values differ."""
+
+
+class HorovodTeam(Team):
+    def __init__(self, launched: int) -> None:
+        try:
+            import tf_mixed.horovod as hvd
+        except ImportError as error:
+            raise UserError(str(error)) from None
+        self._hvd = hvd
+        hvd.init()
+        self.rank, self.size = hvd.rank(), hvd.size()
+        if self.size != launched:
+            raise UserError(
+                f"{launched} processes were started, but Horovod sees {self.size}, so each would "
+                "train alone. Launch with `horovodrun`, `mpirun` or `srun --mpi=pmix`. The last "
+                "two need a Horovod that was built with that MPI."
+            )
+        gpus = tf.config.list_physical_devices("GPU")
+        if gpus:
+            tf.config.set_visible_devices(gpus[gpu_index(hvd.local_rank(), len(gpus))], "GPU")
+
+    def distribute(self, optimizer: keras.Optimizer) -> keras.Optimizer:
+        return self._hvd.DistributedOptimizer(optimizer)
+
+    def callbacks(self) -> list[keras.callbacks.Callback]:
+        return [self._hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+
+    def gather(self, items: list[T]) -> list[T]:
+        return [item for theirs in self._hvd.allgather_object(items) for item in theirs]
+
+    def on_chief(self, function: Callable[[], T]) -> T:
+        outcome: Any = None
+        if self.rank == 0:
+            try:
+                outcome = function()
+            except (UserError, OSError) as error:
+                outcome = error
+        outcome = self._hvd.broadcast_object(outcome, 0)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def broadcast(self, variables: Sequence[Any]) -> None:
+        self._hvd.broadcast_variables(variables, 0)
+
+    def assert_in_sync(self, variables: Sequence[Any]) -> None:
+        self._hvd.assert_in_sync(variables)
+
+
+def gpu_index(local_rank: int, visible: int) -> int:
+    """Which of its visible GPUs a rank takes."""
+    if visible == 1:  # the scheduler has chosen already
+        return 0
+    if local_rank >= visible:
+        raise UserError(
+            f"Rank {local_rank} of this node has no GPU of its own, since the node shows "
+            f"{visible}. Start one rank per GPU."
+        )
+    return local_rank
+
+
+def join() -> Team:
+    """Call it before TensorFlow first touches a device."""
+    launched = next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
+    return HorovodTeam(launched) if launched > 1 else Team()

@@ -1,0 +1,1 @@
+"""Texts: their readers, and BERT. Only `bert.py` imports KerasHub."""

@@ -1,0 +1,1 @@
+"""Images: their readers, and the models that the tutorials train on them."""

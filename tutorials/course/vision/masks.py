@@ -1,0 +1,87 @@
+"""Reads a folder of images and a folder of PNG masks with the same names."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from course import folders, labels
+from course.batches import Loaded
+from course.ranks import Team
+from course.vision import files
+from course.vision.unet import IGNORED
+from tf_mixed.errors import UserError
+
+Pairs = list[tuple[Path, Path]]
+
+
+def pairs(images: Path, masks: Path) -> Pairs:
+    """Each mask with its image. Images without a mask are passed over, as in Pascal VOC."""
+    by_name: dict[Path, list[Path]] = {}
+    for path in files.images_in(images):
+        by_name.setdefault(path.relative_to(images).with_suffix(""), []).append(path)
+    found = []
+    for mask in folders.visible_files(masks, (".png",)):
+        matches = by_name.get(mask.relative_to(masks).with_suffix(""), [])
+        if len(matches) != 1:
+            raise UserError(
+                f"{images} has {len(matches)} images named like {mask}. Give each mask the name "
+                "of exactly one image."
+            )
+        found.append((matches[0], mask))
+    if not found:
+        raise UserError(f"{masks} has no PNG files. Save each mask as a PNG, which is lossless.")
+    return found
+
+
+def read_mask(path: Path) -> np.ndarray:
+    image = files.upright(path)
+    # A palette image gives its indices here, not its colours.
+    values = np.atleast_3d(np.asarray(image.convert("RGB") if "A" in image.mode else image))
+    if (values != values[..., :1]).any():
+        raise UserError(f"{path} has colours. Save class numbers, as a grey or a palette image.")
+    return values[..., 0].astype("int32")
+
+
+def read(
+    train: Pairs, validation: Pairs | None, size: int, team: Team
+) -> tuple[Loaded, Loaded, list[int]]:
+    """Returns both splits, and the values in the masks that the model's classes stand for."""
+    parts = labels.split(train, validation)
+    team.say(f"Reading the classes of {sum(map(len, parts))} masks ...")
+    mine = [_values(*pair) for part in parts for pair in part[team.rank :: team.size]]
+    values = set().union(*team.gather(mine))
+    # Black and white masks have two classes. In any others, 255 marks pixels without a label.
+    classes = sorted(values if values == {0, IGNORED} else values - {IGNORED})
+    if not 2 <= len(classes) < IGNORED:
+        raise UserError(
+            f"The masks hold {len(classes)} classes, and 2 to 254 are needed. Each pixel must be "
+            "a class number, without smoothed edges."
+        )
+    first, second = (_examples(part, classes, size) for part in parts)
+    return first, second, classes
+
+
+def _values(image: Path, mask: Path) -> set[int]:
+    values = read_mask(mask)
+    files.check_size(image, values.shape[::-1], f"its mask {mask}")
+    return set(np.unique(values).tolist())
+
+
+def _examples(part: Pairs, classes: list[int], size: int) -> Loaded:
+    images, masks = zip(*part, strict=True)
+
+    def class_numbers(index: int) -> np.ndarray:
+        mask = Image.fromarray(read_mask(masks[index]))
+        values = np.asarray(mask.resize((size, size), Image.Resampling.NEAREST))
+        numbers = np.where(np.isin(values, classes), np.searchsorted(classes, values), IGNORED)
+        return numbers.astype("int32")
+
+    def example(index: tf.Tensor, _: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+        mask = tf.numpy_function(class_numbers, [index], tf.int32)
+        return files.square(images, index, size), tf.ensure_shape(mask, (size, size))
+
+    return Loaded(len(part), example)
