@@ -120,3 +120,18 @@ def test_an_overflow_after_the_last_layer_and_targets_by_name():
     model = keras.Model(inputs, [layers.Dense(1, name=name)(inputs) for name in "za"])
     report = tf_mixed.diagnose(model, X, dict(zip("za", model(X), strict=True)), loss="mse")
     assert all(x.gradients is None or x.gradients[1] < 1e-6 for x in report.layers)
+
+
+def test_a_loss_for_each_output():
+    inputs = keras.Input((8,))
+    model = keras.Model(inputs, [layers.Dense(1, name=name)(inputs) for name in "za"])
+    y = [np.ones((len(X), 1))] * 2
+
+    def gradients(**keywords):
+        return [row.gradients for row in tf_mixed.diagnose(model, X, y, **keywords).layers]
+
+    model.compile("sgd", ["mae", "mse"])
+    assert gradients(loss=["mae", "mse"]) == gradients(loss={"a": "mse", "z": "mae"}) == gradients()
+    for loss, message in ((["mse"], "`loss` has 1"), ({"a": "mse"}, "for the output 'z'")):
+        with pytest.raises(ValueError, match=message):
+            gradients(loss=loss)

@@ -30,7 +30,8 @@ def diagnose(
             under the `"mixed_float16"` policy.
         x: Inputs, as for `fit`: arrays, or a batched `tf.data.Dataset`.
         y: Targets, unless `x` is a dataset.
-        loss: A loss to use in place of the one that the model was compiled with.
+        loss: A loss to use in place of the one that the model was compiled with, or a list or
+            dictionary with one for each output.
         batch_size: For arrays. Use the size that you train with, since gradients depend on it.
         steps: How many batches to run at most.
     """

@@ -24,7 +24,7 @@ def own_loss(model: keras.Model) -> Loss:
 def choose(model: keras.Model, loss: Any, batch: Batch, outputs: Any) -> tuple[Loss, str | None]:
     """The loss, and its name if it had to be guessed."""
     if loss is not None:
-        return _summed(model, keras.losses.get(loss)), None
+        return _summed(model, loss), None
     compiled = getattr(model, "loss", None) is not None
     if compiled and batch.y is None:
         raise UserError("The model's loss needs targets. Pass `y` too.")
@@ -45,16 +45,39 @@ def choose(model: keras.Model, loss: Any, batch: Batch, outputs: Any) -> tuple[L
     return _summed(model, keras.losses.MeanSquaredError()), "the mean squared error"
 
 
-def _summed(model: keras.Model, function: Callable[..., tf.Tensor]) -> Loss:
-    def loss(batch: Batch, outputs: Any) -> tf.Tensor:
-        y = batch.y
-        if isinstance(y, dict) and not isinstance(outputs, dict):
-            y = [y[name] for name in getattr(model, "output_names", None) or y]
-        outputs = [floats.widened(output) for output in probe.float_tensors(outputs)]
-        targets = [None] * len(outputs) if y is None else keras.tree.flatten(y)
-        if len(targets) != len(outputs):
-            raise UserError(f"The model has {len(outputs)} outputs, and `y` has {len(targets)}.")
-        terms = [tf.reduce_mean(function(*pair)) for pair in zip(targets, outputs, strict=True)]
+def _summed(model: keras.Model, losses: Any) -> Loss:
+    """`losses` is one loss for all outputs, or as for `compile` a list or dictionary of them."""
+    is_config = isinstance(losses, dict) and "class_name" in losses
+    is_one = is_config or not keras.tree.is_nested(losses)
+
+    def loss(batch: Batch, structure: Any) -> tf.Tensor:
+        outputs = [floats.widened(output) for output in probe.float_tensors(structure)]
+
+        def per_output(values: Any, name: str) -> list[Any]:
+            found = keras.tree.flatten(_in_order(values, name, model, structure))
+            if len(found) != len(outputs):
+                raise UserError(
+                    f"The model has {len(outputs)} outputs, and `{name}` has {len(found)}."
+                )
+            return found
+
+        targets = [None] * len(outputs) if batch.y is None else per_output(batch.y, "y")
+        functions = [losses] * len(outputs) if is_one else per_output(losses, "loss")
+        terms = [
+            tf.reduce_mean(keras.losses.get(function)(target, output))
+            for function, target, output in zip(functions, targets, outputs, strict=True)
+            if function is not None
+        ]
         return tf.add_n([tf.cast(tf.reduce_sum(t), tf.float32) for t in [*terms, *model.losses]])
 
     return loss
+
+
+def _in_order(values: Any, name: str, model: keras.Model, outputs: Any) -> Any:
+    """A dictionary's values in the order of the flattened outputs."""
+    if not isinstance(values, dict) or isinstance(outputs, dict):  # two of them flatten alike
+        return values
+    keys = getattr(model, "output_names", None) or list(values)
+    if missing := [key for key in keys if key not in values]:
+        raise UserError(f"`{name}` has no entry for the output {missing[0]!r}. Add one.")
+    return [values[key] for key in keys]
