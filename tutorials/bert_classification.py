@@ -21,7 +21,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def load(options: argparse.Namespace) -> Task:
     columns = options.text_column, options.label_column
     texts = script.read_data(options, lambda path: labelled.read(path, *columns))
-    *parts, classes = labels.numbered(*texts or (fortunes.by_topic(), None))
+    texts = texts or (fortunes.by_topic(), None)
+    labelled.check_no_strays(texts[0])
+    *parts, classes = labels.numbered(*texts)
     preset = bert.Preset(options.preset, options.length)
     train, validation = (Arrays(preset.encode(part.items), part.labels) for part in parts)
     return classification(

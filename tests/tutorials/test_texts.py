@@ -47,6 +47,12 @@ def test_bad_tables_are_named(tmp_path, content, message):
         labelled.read(path)
 
 
+def test_a_row_of_totals_does_not_become_a_class():
+    labelled.check_no_strays(TEXTS * 2)
+    with pytest.raises(UserError, match="Only the text 'Total' has the label '2'"):
+        labelled.check_no_strays([*TEXTS * 2, ("Total", "2")])
+
+
 def test_a_folder_of_texts(tmp_path):
     for name in ("train/good/1.TXT", "train/bad/2.txt", "train/bad/._2.txt"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,8 @@ def fit(
         optimizer: Makes the inner optimizer from a learning-rate schedule.
         peak_rate: The default learning rate for a size of the global batch.
     """
+    if classes := task.settings.get("classes"):
+        team.say(f"{len(classes)} classes: {textwrap.shorten(str(classes), 200)}")
     run = Run(options, team, task.train.size, task.settings)
     wrap = precision.use(options.precision)
     keras.utils.set_random_seed(options.seed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import csv
 import io
 from collections.abc import Iterator
@@ -26,6 +27,16 @@ def read(path: Path, text_column: str = "text", label_column: str = "label") -> 
         raise UserError(f"{path} has no rows below its header. Add some.")
     _check_spelling(path, {label for _, label in texts})
     return texts
+
+
+def check_no_strays(train: Texts) -> None:
+    """A class of one text is most often a slip of the keyboard, or a row of totals."""
+    counts = collections.Counter(label for _, label in train)
+    if stray := next(((text, label) for text, label in train if counts[label] == 1), None):
+        raise UserError(
+            f"Only the text {stray[0][:60]!r} has the label {stray[1]!r}. Correct or delete it, "
+            "or add more of that class."
+        )
 
 
 def _plain(name: str) -> str:

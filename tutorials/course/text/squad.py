@@ -29,6 +29,7 @@ class _Answer(BaseModel):
 class _Question(BaseModel):
     question: str
     answers: list[_Answer]
+    is_impossible: bool = False
 
 
 class _Paragraph(BaseModel):
@@ -54,7 +55,7 @@ def read(path: Path) -> list[Question]:
 
 def _question(path: Path, passage: str, entry: _Question) -> Question:
     answers = [answer for answer in entry.answers if answer.text.strip()]
-    if not answers:
+    if entry.is_impossible or not answers:
         return Question(entry.question, passage, [], 0)
     text, start = answers[0].text, answers[0].answer_start
     if start < 0 or not passage.startswith(text, start):
