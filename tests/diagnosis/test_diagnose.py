@@ -9,6 +9,7 @@ from keras import layers
 
 import tf_mixed
 from tests import models, tools
+from tf_mixed.demo import images, tasks
 
 X, Y = models.normal(32, 8), models.labels(32)
 
@@ -135,3 +136,10 @@ def test_a_loss_for_each_output():
     for loss, message in ((["mse"], "`loss` has 1"), ({"a": "mse"}, "for the output 'z'")):
         with pytest.raises(ValueError, match=message):
             gradients(loss=loss)
+
+
+def test_a_model_that_one_scale_will_fail_is_told_so_before_it_trains():
+    task = tasks.two_heads(images.digits())
+    model = tools.build(task.build)
+    report = tf_mixed.diagnose(model, task.x, task.y, loss=task.loss, batch_size=256, steps=2)
+    assert report.optimizer == "AdaptiveLossScaleOptimizer" and "no room" in report.verdict

@@ -11,6 +11,7 @@ from tf_mixed.diagnosis.measure import Measurements
 from tf_mixed.diagnosis.report import LayerReport
 
 _TOLERATED_ERROR = 0.02
+_TOLERATED_UNDERFLOW = 0.01
 _ADAM_EPSILON = 1e-7
 
 
@@ -54,6 +55,17 @@ def verdict(
             f"gradients of {len(starved)} layers suffer. That of '{path}' is off by {one:.0%}, "
             f"against {per_layer:.1%} with per-layer scales. {no_float32}"
         )
+    # Gradients drift apart as a model learns, so one that just fits at first will not for long.
+    lost = [
+        (x.underflow["one_scale"] - x.underflow["per_layer"], x.path) for x in layers if x.error
+    ]
+    share, path = max(lost, default=(0.0, ""))
+    if share > _TOLERATED_UNDERFLOW:
+        return adaptive, (
+            f"One scale has no room to spare: use `tf_mixed.{adaptive}`. Under one scale of "
+            f"2**{math.log2(seen.one_scale):.0f} the gradients are still close, but {share:.0%} of "
+            f"those of '{path}' are flushed already, and training may widen the range. {no_float32}"
+        )
     worst, _, path = max(errors, default=(0.0, 0.0, ""))
     explained = worst <= 0.1 or seen.distorted is not None or seen.is_random
     rest = (
@@ -62,8 +74,8 @@ def verdict(
         "layer in float32."
     )
     return dynamic, (
-        f"One scale is enough: `tf_mixed.{dynamic}` gives this model the gradients that per-layer "
-        f"scaling would. {no_float32}{'' if explained else rest}"
+        f"One scale is enough: at these weights, `tf_mixed.{dynamic}` gives the gradients that "
+        f"per-layer scaling would. {no_float32}{'' if explained else rest}"
     )
 
 
