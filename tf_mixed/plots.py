@@ -28,7 +28,7 @@ def scale_map(
     middles = (np.array(edges[:-1]) + np.array(edges[1:])) / 2
     marked = middles[np.array(skipped) > 0]
     label = f"{sum(skipped)} skipped steps"
-    axes.plot(marked, [-1] * len(marked), "v", color="crimson", label=label, clip_on=False)
+    axes.plot(marked, [-1] * len(marked), "v", color="crimson", label=label)
     axes.set(xlabel="step", title="Gradient scale by layer", ylim=(len(scales) - 0.5, -1.5))
     figure.legend(loc="outside lower right", frameon=False)
     return _saved(figure, path)
@@ -47,7 +47,7 @@ def exponent_map(
     axes.axvspan(-24, 16, color="0.9", label="float16's range", zorder=0)
     rows = np.arange(len(names) + 1) - 0.5
     mesh = axes.pcolormesh(range(low, high + 1), rows, shares, cmap="viridis_r", vmin=0)
-    figure.colorbar(mesh, label="share of the layer's non-zero entries")
+    figure.colorbar(mesh, label="share of non-zero entries")
     label = f"its range under one scale of 2^{shift:.0f}"
     axes.vlines([-24 - shift, 16 - shift], rows[0], rows[-1], "crimson", "dashed", label=label)
     axes.set(xlabel="log₂ |gradient|", title="Gradients at each layer's output, in float32")

@@ -15,17 +15,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     script.add_data(parser, "PATH", default="four topics of Debian's fortunes")
     parser.add_argument("--text-column", default="text", metavar="NAME", help="(default: text)")
     parser.add_argument("--label-column", default="label", metavar="NAME", help="(default: label)")
-    bert.add_flags(parser, "hf://distilbert/distilbert-base-uncased", length=32)
+    bert.add_flags(parser, "hf://distilbert/distilbert-base-uncased", lengths=(32, 128))
 
 
-def load(options: argparse.Namespace) -> Task:
+def load(options: argparse.Namespace, team: ranks.Team) -> Task:
     columns = options.text_column, options.label_column
     texts = script.read_data(options, lambda path: labelled.read(path, *columns))
     texts = texts or (fortunes.by_topic(), None)
     labelled.check_no_strays(texts[0])
     *parts, classes = labels.numbered(*texts)
-    preset = bert.Preset(options.preset, options.length)
+    preset = bert.Preset(options)
     train, validation = (Arrays(preset.encode(part.items), part.labels) for part in parts)
+    full = train.x["padding_mask"][:, -1].mean()
+    team.say(f"{full:.0%} of the texts fill the --length of {preset.length} tokens, and end there.")
     return classification(
         lambda: preset.classifier(len(classes)), train, validation, classes, **preset.settings
     )
@@ -36,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add_flags(parser)
     options = parser.parse_args(arguments)
     team = ranks.join()
-    fitting.fit(load(options), options, team, bert.optimizer, bert.peak_rate)
+    fitting.fit(load(options, team), options, team, bert.optimizer, bert.peak_rate)
 
 
 if __name__ == "__main__":

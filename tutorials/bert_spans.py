@@ -20,10 +20,15 @@ def loss(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(span, by_end), 1)
 
 
-def load(options: argparse.Namespace) -> Task:
+def load(options: argparse.Namespace, team: ranks.Team) -> Task:
     parts = labels.split(*script.read_data(options, squad.read) or (fortunes.questions(), None))
-    preset = bert.Preset(options.preset, options.length)
-    train, validation = (windows.cut(part, preset.tokenizer, options.length) for part in parts)
+    preset = bert.Preset(options)
+    train, validation = (windows.cut(part, preset.tokenizer, preset.length) for part in parts)
+    placed = {window.question for window in train if window.span != (0, 0)}
+    lost = {index for index, question in enumerate(parts[0]) if question.answers} - placed
+    if lost:  # they would be taught as having no answer
+        team.say(f"{len(lost)} answers fit into no window, and are left out. Raise --length.")
+        train = [window for window in train if window.question not in lost]
 
     def arrays(cut: list[windows.Window]) -> Arrays:
         targets = np.array([(*window.span, number) for number, window in enumerate(cut)])
@@ -47,10 +52,12 @@ def load(options: argparse.Namespace) -> Task:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = script.parser("bert_spans", __doc__, epochs=1, batch_size=8)
     script.add_data(parser, "JSON", default="questions about Debian's fortunes")
-    bert.add_flags(parser, "hf://distilbert/distilbert-base-cased-distilled-squad", length=80)
+    bert.add_flags(
+        parser, "hf://distilbert/distilbert-base-cased-distilled-squad", lengths=(80, 384)
+    )
     options = parser.parse_args(arguments)
     team = ranks.join()
-    fitting.fit(load(options), options, team, bert.optimizer, bert.peak_rate)
+    fitting.fit(load(options, team), options, team, bert.optimizer, bert.peak_rate)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def measure(options: argparse.Namespace, way: str, result: Path) -> None:
     """Runs in a process of its own. The chief writes each precision's seconds per step."""
     team, is_mirrored = ranks.join(), way == "MirroredStrategy"
     strategy = mirrored(options.replicas) if is_mirrored else tf.distribute.get_strategy()
-    task = bert_classification.load(options)
+    task = bert_classification.load(options, team)
     order = Order(options.global_batch // team.size, rank=team.rank, ranks=team.size)
     steps, seconds = _UNTIMED_STEPS + options.steps, {}
     for name, choice in PRECISIONS.items():

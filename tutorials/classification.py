@@ -16,13 +16,16 @@ from course.vision import image_folders, records, resnet
 def load(options: argparse.Namespace, team: ranks.Team) -> Task:
     if options.data is None:
         return resnet.on_fashion_mnist(options.model or "resnet8")
-    size = options.image_size
+    size, has_records = options.image_size, bool(records.find(options.data))
     train, validation, classes = (
         records.read(options.data, size, team)
-        if any(records.find(options.data))
+        if has_records
         else image_folders.read(options.data, size)
     )
-    return resnet.task(train, validation, (size, size, 3), classes, options.model or "resnet50")
+    task = resnet.task(train, validation, (size, size, 3), classes, options.model or "resnet50")
+    if has_records:  # another number of ranks would read them in another order
+        task.settings["ranks"] = team.size
+    return task
 
 
 def sgd(rate: object) -> keras.Optimizer:

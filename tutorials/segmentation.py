@@ -14,10 +14,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = script.parser("segmentation", __doc__, epochs=4, batch_size=16)
     script.add_data(parser, "IMAGES", "MASKS", default="scenes of Fashion-MNIST items")
     script.add_image_size(parser, 256)
+    parser.add_argument(
+        "--value-255", choices=["ignored", "class"], help="what 255 means in masks of many classes"
+    )
     options = parser.parse_args(arguments)
     team, size = ranks.join(), options.image_size
     if data := script.read_data(options, masks.pairs):
-        train, validation, classes = masks.read(*data, size, team)
+        train, validation, classes = masks.read(*data, size, team, options.value_255)
         task = unet.task(train, validation, (size, size, 3), classes)
     else:
         task = unet.on_scenes()

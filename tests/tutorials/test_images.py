@@ -33,6 +33,15 @@ def test_folders_as_people_keep_them(tmp_path):
     np.testing.assert_allclose(x[:, 0, 0, 0], y, atol=1e-5)
 
 
+def test_splits_by_other_names_and_a_class_named_train(tmp_path):
+    samples.image_folders(tmp_path / "seg_Training")
+    (samples.image_folders(tmp_path / "Testing", each=2) / "red").rename(tmp_path / "Testing/train")
+    assert image_folders.read(tmp_path / "Testing", 8)[2] == ["blue", "train"]
+    shutil.rmtree(tmp_path / "Testing/train")
+    train, validation, classes = image_folders.read(tmp_path, 8)
+    assert (train.size, validation.size, classes) == (12, 2, ["blue", "red"])
+
+
 def test_without_a_validation_folder_a_tenth_is_held_out(tmp_path):
     train, validation, _ = image_folders.read(samples.image_folders(tmp_path, each=10), 8)
     assert (train.size, validation.size) == (18, 2)
@@ -72,6 +81,7 @@ def other_features(path):
     ("spoil", "message"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-5]), "is truncated"),
+        (lambda path: records.write(path, [(b"raw pixels", 1)]), "no JPEG or PNG"),
         (other_features, "needs the bytes `image/encoded`"),
         (lambda path: path.unlink(), "no validation records"),
         (lambda path: records.write(path, [(samples.encoded("red"), 3)]), "the class '3'"),
@@ -83,9 +93,17 @@ def test_bad_records_are_named(tmp_path, spoil, message):
         records.read(tmp_path, 8, Team())
 
 
-def read_masks(root):
+def test_records_that_are_sorted_by_class_are_refused(tmp_path):
+    red = samples.encoded("red")
+    records.write(tmp_path / "pets-train.tfrecord", [(red, n // 4500) for n in range(9000)])
+    records.write(tmp_path / "pets-test.tfrecord", [(red, 0)])
+    with pytest.raises(UserError, match="sorted by class"):
+        records.read(tmp_path, 8, Team())
+
+
+def read_masks(root, value_255=None):
     pairs = masks.pairs(root / "images", root / "masks")
-    train, _, classes = masks.read(pairs, pairs, 32, Team())
+    train, _, classes = masks.read(pairs, pairs, 32, Team(), value_255)
     return everything(train)[1], classes
 
 
@@ -94,12 +112,15 @@ def test_black_and_white_masks_have_two_classes(tmp_path):
     assert classes == [0, 255] and y[0, 8:24, :16].all() and y.sum() == 16 * 16
 
 
-def test_a_palette_gives_class_numbers_and_255_is_ignored(tmp_path):
+def test_a_palette_gives_class_numbers_and_255_needs_a_meaning(tmp_path):
     mask = Image.fromarray(np.repeat(np.uint8([0, 3, 9, 255]), 512).reshape(32, 64))
     mask.putpalette(np.random.default_rng(0).integers(256, size=768).tolist())
     mask.save(samples.squares(tmp_path, 1) / "masks/0.png")
-    y, classes = read_masks(tmp_path)
+    y, classes = read_masks(tmp_path, "ignored")
     assert classes == [0, 3, 9] and y[0, ::8, 0].tolist() == [0, 1, 2, 255]
+    assert read_masks(tmp_path, "class")[0][0, ::8, 0].tolist() == [0, 1, 2, 3]
+    with pytest.raises(UserError, match="say what 255 is"):
+        read_masks(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +128,7 @@ def test_a_palette_gives_class_numbers_and_255_is_ignored(tmp_path):
     [
         ("0.png", Image.new("RGB", (64, 32), "red"), "has colours"),
         ("0.png", Image.new("L", (32, 64)), "is 64 x 32 when upright"),
-        ("0.png", Image.new("L", (64, 32)), "hold 1 classes"),
+        ("0.png", Image.new("L", (64, 32)), "needs 2 or more"),
         ("0_mask.png", Image.new("L", (64, 32)), "has 0 images named like"),
     ],
 )
@@ -117,11 +138,18 @@ def test_bad_masks_are_named(tmp_path, name, mask, message):
         read_masks(tmp_path)
 
 
-def test_a_photo_is_turned_upright(tmp_path):
+@pytest.mark.parametrize("name", ["a.jpg", "a.tif"])
+def test_a_photo_is_turned_upright(tmp_path, name):
     (exif := Image.Exif())[0x112] = 6
-    path = samples.save(Image.new("RGB", (8, 4)), tmp_path / "a.jpg", exif=exif)
+    path = samples.save(Image.new("RGB", (8, 4)), tmp_path / name, exif=exif)
     files.check_size(path, (4, 8), "")
     assert files.read_rgb(path).shape == (8, 4, 3)
+
+
+def test_damaged_exif_is_passed_over(tmp_path):
+    settings = {"exif": b"Exif\0\0garbagegarbage", "dpi": (72, 72)}
+    path = samples.save(Image.new("RGB", (8, 4)), tmp_path / "a.jpg", **settings)
+    assert files.read_rgb(path).shape == (4, 8, 3)
 
 
 def read_boxes(root, **changes):

@@ -50,8 +50,13 @@ def test_a_stopped_run_ends_as_an_unbroken_one(tmp_path, capsys):
 
     # A finished run is left as it is, and another run does not take its folder.
     tools.assert_same(state(fit(tmp_path)), state(whole))
-    with pytest.raises(UserError, match="global batch 4, and this one has 8"):
-        fit(tmp_path, "--batch-size=8")
+    for flag, message in (
+        ("--batch-size=8", "global batch 4, and this one has 8"),
+        ("--learning-rate=1", "--learning-rate None, and this one has 1"),
+        ("--epochs=1", "8 steps, and this one has 4"),
+    ):
+        with pytest.raises(UserError, match=message):
+            fit(tmp_path, flag)
     assert samples.result(tmp_path)["steps"] == 8
 
 

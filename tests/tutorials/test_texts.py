@@ -35,6 +35,7 @@ def test_tables_as_people_save_them(tmp_path, content):
         (CLEAN.encode() + b'"open,NA\nnext,NA\n', "line 5, cannot be read"),
         (CLEAN.encode() + b"alone\n", "line 5, has no label"),
         (CLEAN.encode() + b"x,na\n", "both the labels 'NA' and 'na'"),
+        (b'text\tlabel\n"open\t1\nclosed"\t2\n', "line 2, cannot be read: a quote opens"),
         (b"review,stars\na,1\n", "--text-column"),
         (b"text,label,label\n", "two columns named 'label'"),
         (b"text,label\n", "no rows"),

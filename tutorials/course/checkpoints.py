@@ -1,6 +1,7 @@
 """A checkpoint: Keras's weights file, with JSON in its attribute `run`.
 
-The JSON has `format` (1), `step`, and the `settings` that a resumed run must share.
+The JSON has `format` (1), `step`, the planned `last_step`, and the `settings` that a resumed run
+must share.
 """
 
 from __future__ import annotations
@@ -30,14 +31,17 @@ def replacing(path: Path) -> Iterator[Path]:
     partial.replace(path)
 
 
-def save(path: Path, model: keras.Model, step: int, settings: dict[str, Any]) -> None:
+def save(
+    path: Path, model: keras.Model, step: int, last_step: int, settings: dict[str, Any]
+) -> None:
+    run = {"format": FORMAT, "step": step, "last_step": last_step, "settings": settings}
     with replacing(path) as partial:
         model.save_weights(partial)
         with h5py.File(partial, "a") as file:
-            file.attrs["run"] = json.dumps({"format": FORMAT, "step": step, "settings": settings})
+            file.attrs["run"] = json.dumps(run)
 
 
-def load(path: Path, model: keras.Model, settings: dict[str, Any]) -> int:
+def load(path: Path, model: keras.Model, last_step: int, settings: dict[str, Any]) -> int:
     """Restores the model and its optimizer, and returns the steps taken: 0 without a file."""
     if not path.exists():
         return 0
@@ -58,5 +62,10 @@ def load(path: Path, model: keras.Model, settings: dict[str, Any]) -> int:
                 f"{settings.get(name)!r:.200}. Repeat that run's flags and data, or choose another "
                 "--output."
             )
+    if last_step < saved["last_step"]:
+        raise UserError(
+            f"{path} is of a run of {saved['last_step']} steps, and this one has {last_step}. "
+            "Repeat that run's --epochs or --steps, or choose another --output."
+        )
     model.load_weights(path)
     return saved["step"]

@@ -35,9 +35,23 @@ class Team:
         """The lists of all ranks, joined."""
         return items
 
+    def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        """Shares the calls among the ranks. Each gets all results in order, or the first error."""
+        mine: list[tuple[int, Any]] = []
+        for index in range(self.rank, len(items), self.size):
+            try:
+                mine.append((index, function(items[index])))
+            except (UserError, OSError) as error:  # raised here, it would leave the others waiting
+                mine.append((index, error))
+                break
+        results = [result for _, result in sorted(self.gather(mine), key=lambda pair: pair[0])]
+        if failure := next((result for result in results if isinstance(result, Exception)), None):
+            raise failure
+        return results
+
     def on_chief(self, function: Callable[[], T]) -> T:
         """Calls `function` on the chief, and gives every rank its result or its error."""
-        return function()
+        return self.map(lambda _: function(), [None])[0]
 
     def broadcast(self, variables: Sequence[Any]) -> None:
         """Gives every rank the chief's values."""
@@ -73,18 +87,6 @@ class HorovodTeam(Team):
 
     def gather(self, items: list[T]) -> list[T]:
         return [item for theirs in self._hvd.allgather_object(items) for item in theirs]
-
-    def on_chief(self, function: Callable[[], T]) -> T:
-        outcome: Any = None
-        if self.rank == 0:
-            try:
-                outcome = function()
-            except (UserError, OSError) as error:
-                outcome = error
-        outcome = self._hvd.broadcast_object(outcome, 0)
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
 
     def broadcast(self, variables: Sequence[Any]) -> None:
         self._hvd.broadcast_variables(variables, 0)

@@ -6,6 +6,7 @@ import argparse
 import json
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -40,6 +41,8 @@ class Run:
             "global batch": self.global_batch,
             "--precision": options.precision,
             "--seed": options.seed,
+            "--learning-rate": options.learning_rate,
+            "--data": _as_typed(getattr(options, "data", None)),
         }
         self._checkpoint = self._folder / "checkpoint.weights.h5"
         self._losses: list[float] = []
@@ -65,7 +68,7 @@ class Run:
 
         def load() -> int:
             self._folder.mkdir(parents=True, exist_ok=True)
-            step = checkpoints.load(self._checkpoint, model, self._settings)
+            step = checkpoints.load(self._checkpoint, model, self.last_step, self._settings)
             if step < self.last_step:
                 (self._folder / "result.json").unlink(missing_ok=True)
             return step
@@ -82,7 +85,7 @@ class Run:
         if self._team.rank != 0:
             return False
         self._report(model.optimizer, loss)
-        if self.step % self._options.save_every == 0:
+        if self.step % self._options.save_every == 0 or self.step % self.steps_per_epoch == 0:
             self._save(model)
         return (self._folder / "stop").exists()
 
@@ -103,7 +106,7 @@ class Run:
 
     def _save(self, model: keras.Model) -> None:
         if self.step > self._saved_step:
-            checkpoints.save(self._checkpoint, model, self.step, self._settings)
+            checkpoints.save(self._checkpoint, model, self.step, self.last_step, self._settings)
             self._saved_step = self.step
 
     def end(self, model: keras.Model) -> None:
@@ -129,3 +132,7 @@ class Run:
 
         self._team.on_chief(write)
         self._team.say(f"Finished. The model and result.json are in {self._folder}.")
+
+
+def _as_typed(paths: Path | list[Path] | None) -> str | None:
+    return " ".join(map(str, keras.tree.flatten(paths))) if paths else None

@@ -29,11 +29,13 @@ except ImportError as error:
 peak_rate = fitting.adam_rate(5e-5, at_batch=16)
 
 
-def add_flags(flags: argparse.ArgumentParser, preset: str, length: int) -> None:
+def add_flags(flags: argparse.ArgumentParser, preset: str, lengths: tuple[int, int]) -> None:
+    """`lengths` are the defaults of `--length`, without `--data` and with it."""
     about = "hf://OWNER/MODEL, a KerasHub name, or a folder (default: %(default)s)"
     flags.add_argument("--preset", default=preset, help=about)
-    about = "the tokens that the model reads at once (default: %(default)s)"
-    flags.add_argument("--length", type=count, default=length, help=about)
+    about = "the tokens that the model reads at once (default: {}, or {} with --data)"
+    flags.add_argument("--length", type=count, help=about.format(*lengths))
+    flags.set_defaults(lengths=lengths)
 
 
 def optimizer(rate: Any) -> keras.Optimizer:
@@ -43,8 +45,9 @@ def optimizer(rate: Any) -> keras.Optimizer:
 
 
 class Preset:
-    def __init__(self, name: str, length: int) -> None:
-        self.name, self.length = name, length
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.name = name = options.preset
+        self.length = options.length or options.lengths[bool(options.data)]
         with self._loading():
             theirs = keras_hub.tokenizers.Tokenizer.from_preset(name)
         kinds = (keras_hub.tokenizers.BertTokenizer, keras_hub.tokenizers.DistilBertTokenizer)
@@ -117,7 +120,8 @@ class Preset:
         """The head of a Hugging Face model that was trained on SQuAD. KerasHub leaves it out."""
         path = Path(self.name, "model.safetensors")
         if self.name.startswith("hf://"):
-            path = Path(huggingface_hub.hf_hub_download(self.name[5:], path.name))
+            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+                path = Path(huggingface_hub.hf_hub_download(self.name[5:], path.name))
         if not path.exists():
             return []
         with safetensors.safe_open(path, "np") as file:

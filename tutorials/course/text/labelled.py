@@ -58,6 +58,8 @@ def _from_table(path: Path, columns: list[str]) -> Iterator[tuple[str, str]]:
                 text, label = (cells[header.index(column)] for column in columns)
                 if any(cells[width:]):
                     raise csv.Error(f"it has more cells than the header's {width}")
+                if delimiter == "\t" and "\t" in text and "\n" in text:
+                    raise csv.Error("a quote opens here and closes some rows later")
                 if not (text and label):
                     raise UserError(
                         f"{path}, line {line}, has no {columns[bool(text)]}. Fill it in, or "

@@ -27,13 +27,25 @@ def _undecoded(path: Path) -> Iterator[Image.Image]:
         with Image.open(path) as image:
             yield image
     except (OSError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path} cannot be read ({error}). Replace or remove it.") from None
+        raise UserError(
+            f"{path} cannot be read ({error}). Replace it, or remove it and start a new run."
+        ) from None
 
 
 def upright(path: Path) -> Image.Image:
     """The image, turned as a viewer shows it."""
     with _undecoded(path) as image:
-        return ImageOps.exif_transpose(image)
+        return ImageOps.exif_transpose(image) if _orientation(image) > 1 else image.copy()
+
+
+def _orientation(image: Image.Image) -> int:
+    """EXIF's code for how to turn it: 1 if not at all, and above 4 if sideways."""
+    if image.format == "TIFF":  # Pillow turns those itself
+        return 1
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except SyntaxError:  # Pillow's word for damaged EXIF, which viewers pass over too
+        return 1
 
 
 def read_rgb(path: Path, size: int | None = None) -> np.ndarray:
@@ -54,8 +66,7 @@ def square(paths: Sequence[Path], index: tf.Tensor, size: int) -> tf.Tensor:
 def check_size(path: Path, expected: tuple[int, ...], source: str) -> None:
     """Labels that were drawn on an image of another width and height would land elsewhere."""
     with _undecoded(path) as image:
-        is_sideways = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
-        width, height = image.size[::-1] if is_sideways else image.size
+        width, height = image.size[::-1] if _orientation(image) > 4 else image.size
     if (width, height) != expected:
         raise UserError(
             f"{path} is {width} x {height} when upright, but {source} has {expected[0]} x "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -47,20 +48,28 @@ def read_mask(path: Path) -> np.ndarray:
 
 
 def read(
-    train: Pairs, validation: Pairs | None, size: int, team: Team
+    train: Pairs, validation: Pairs | None, size: int, team: Team, value_255: str | None = None
 ) -> tuple[Loaded, Loaded, list[int]]:
-    """Returns both splits, and the values in the masks that the model's classes stand for."""
+    """Returns both splits, and the values in the masks that the model's classes stand for.
+
+    Args:
+        value_255: "ignored" or "class". In black and white masks it is a class by default.
+    """
     parts = labels.split(train, validation)
     team.say(f"Reading the classes of {sum(map(len, parts))} masks ...")
-    mine = [_values(*pair) for part in parts for pair in part[team.rank :: team.size]]
-    values = set().union(*team.gather(mine))
-    # Black and white masks have two classes. In any others, 255 marks pixels without a label.
-    classes = sorted(values if values == {0, IGNORED} else values - {IGNORED})
-    if not 2 <= len(classes) < IGNORED:
+    trained, others = (set().union(*team.map(lambda pair: _values(*pair), p)) for p in parts)
+    values = trained | others
+    if value_255 is None and IGNORED in values and values != {0, IGNORED}:
         raise UserError(
-            f"The masks hold {len(classes)} classes, and 2 to 254 are needed. Each pixel must be "
-            "a class number, without smoothed edges."
+            f"The masks hold 255 beside {textwrap.shorten(str(sorted(values - {IGNORED})), 80)}. "
+            "If these are classes, and not smoothed edges, say what 255 is: pass --value-255 "
+            "ignored, as for Pascal VOC, or --value-255 class."
         )
+    ignored = {IGNORED} if value_255 == "ignored" else set()
+    classes = sorted((trained if validation else values) - ignored)
+    labels.check_classes(list(map(str, classes)), set(map(str, others - ignored)))
+    if len(classes) > IGNORED:
+        raise UserError(f"The masks hold {len(classes)} classes, and at most 255 fit. Merge some.")
     first, second = (_examples(part, classes, size) for part in parts)
     return first, second, classes
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ _FEATURES = {
     LABEL: tf.io.FixedLenFeature((), tf.int64),
 }
 _SHUFFLED_AT_ONCE = 8192
+_IMAGE_FORMATS = (b"\xff\xd8", b"\x89PNG", b"GIF8", b"BM")  # by their first bytes
 
 
 def write(path: Path, examples: Iterable[tuple[bytes, int]]) -> None:
@@ -38,16 +39,10 @@ def parse(record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.io.decode_image(example[IMAGE], 3, expand_animations=False), example[LABEL]
 
 
-def find(root: Path) -> tuple[list[Path], list[Path]]:
-    """The training and the validation files, in `root` or in a folder for each split."""
-    places = {root, *filter(None, folders.splits(root))}
-    paths = sorted(path for place in places for path in place.iterdir() if _is_records(path))
-    parts: dict[str, list[Path]] = {"train": [], "val": []}
-    for path in paths:
-        for prefix, found in parts.items():
-            if path.relative_to(root).parts[0].lower().startswith(prefix):
-                found.append(path)
-    return parts["train"], parts["val"]
+def find(root: Path) -> list[Path]:
+    """The record files in `root`, and in those of its folders that are named for a split."""
+    places = [root, *itertools.chain(*folders.by_split(folders.subfolders(root), root))]
+    return sorted(path for place in places for path in place.iterdir() if _is_records(path))
 
 
 def _is_records(path: Path) -> bool:
@@ -58,29 +53,43 @@ def _is_records(path: Path) -> bool:
 
 
 def read(root: Path, size: int, team: Team) -> tuple[Records, Records, list[str]]:
-    train, validation = find(root)
-    team.say(f"Counting the records in {len(train) + len(validation)} files ...")
-    counts = []
-    for name, paths in (("train", train), ("validation", validation)):
-        mine = [(path, _count_labels(path)) for path in paths[team.rank :: team.size]]
-        counts.append({path: found for path, found in sorted(team.gather(mine)) if found})
-        if not counts[-1]:
+    parts = folders.by_split(find(root), root)
+    team.say(f"Counting the records in {sum(map(len, parts))} files ...")
+    by_file = [dict(zip(paths, team.map(_labels_in, paths), strict=True)) for paths in parts]
+    for name, found in zip(("train", "validation"), by_file, strict=True):
+        if not any(map(len, found.values())):
             raise UserError(f"{root} has no {name} records. Add files such as {name}-0.tfrecord.")
-    numbers, others = (sorted(set().union(*part.values())) for part in counts)
+    train, validation = (np.concatenate(list(found.values())) for found in by_file)
+    numbers = np.unique(train).tolist()
     classes = [str(number) for number in numbers]
-    labels.check_classes(classes, {str(number) for number in others})
+    labels.check_classes(classes, {str(number) for number in np.unique(validation)})
+    if team.size > 1 or len(train) > _SHUFFLED_AT_ONCE:
+        _check_shuffled(train, root)
     first, second = (
-        Records({path: found.total() for path, found in part.items()}, numbers, size)
-        for part in counts
+        Records({path: len(inside) for path, inside in found.items()}, numbers, size)
+        for found in by_file
     )
     return first, second, classes
 
 
-def _count_labels(path: Path) -> collections.Counter[int]:
-    batches = tf.data.TFRecordDataset(str(path)).batch(256)
+def _check_shuffled(numbers: np.ndarray, root: Path) -> None:
+    shares = np.unique(numbers, return_counts=True)[1] / len(numbers)
+    changes_by_chance = len(numbers) * (1 - np.sum(shares**2))
+    if np.count_nonzero(np.diff(numbers)) < changes_by_chance / 10:
+        raise UserError(
+            f"The training records in {root} are sorted by class, so a batch would hold only a few "
+            "classes. Write them in a shuffled order."
+        )
+
+
+def _labels_in(path: Path) -> np.ndarray:
+    found = [np.zeros(0, "int64")]
     try:
-        parsed = (tf.io.parse_example(batch, _FEATURES) for batch in batches)
-        return collections.Counter(n for batch in parsed for n in batch[LABEL].numpy().tolist())
+        for batch in tf.data.TFRecordDataset(str(path)).batch(256):
+            parsed = tf.io.parse_example(batch, _FEATURES)
+            if not all(image.startswith(_IMAGE_FORMATS) for image in parsed[IMAGE].numpy()):
+                raise UserError(f"{path} has an image that is no JPEG or PNG file. Encode it so.")
+            found.append(parsed[LABEL].numpy())
     except tf.errors.DataLossError:
         raise UserError(
             f"{path} is truncated, compressed or no TFRecord file. Copy it again, or unpack it."
@@ -90,6 +99,7 @@ def _count_labels(path: Path) -> collections.Counter[int]:
             f"Each record in {path} needs the bytes `{IMAGE}` and one integer `{LABEL}`. Write "
             "the file again with those names."
         ) from None
+    return np.concatenate(found)
 
 
 class Records:

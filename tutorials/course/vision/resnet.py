@@ -4,32 +4,30 @@ from __future__ import annotations
 
 import keras
 import numpy as np
-from keras import layers
+from keras import KerasTensor, layers
 
 from course.batches import Arrays, Examples
 from course.task import Task, classification
 from course.vision import fashion
 
-Tensor = keras.KerasTensor
 
-
-def convolution(x: Tensor, filters: int, stride: int = 1, size: int = 3) -> Tensor:
+def convolution(x: KerasTensor, filters: int, stride: int = 1, size: int = 3) -> KerasTensor:
     x = layers.Conv2D(filters, size, stride, "same", use_bias=False)(x)
     return layers.BatchNormalization(momentum=0.9)(x)
 
 
-def block(x: Tensor, filters: int, stride: int = 1) -> Tensor:
+def block(x: KerasTensor, filters: int, stride: int = 1) -> KerasTensor:
     keeps_shape = stride == 1 and x.shape[-1] == filters
     shortcut = x if keeps_shape else convolution(x, filters, stride, size=1)
     x = layers.ReLU()(convolution(x, filters, stride))
     return layers.ReLU()(layers.Add()([convolution(x, filters), shortcut]))
 
 
-def stem(x: Tensor, filters: int) -> Tensor:
+def stem(x: KerasTensor, filters: int) -> KerasTensor:
     return layers.ReLU()(convolution(x, filters, stride=2))
 
 
-def _classifier(inputs: Tensor, features: Tensor, classes: int) -> keras.Model:
+def _classifier(inputs: KerasTensor, features: KerasTensor, classes: int) -> keras.Model:
     pooled = layers.GlobalAveragePooling2D()(features)
     return keras.Model(inputs, layers.Dense(classes, dtype="float32", name="logits")(pooled))
 
