@@ -20,6 +20,8 @@ from course.vision import consistency_model, fashion, files
 from tf_mixed.cli import count
 from tf_mixed.errors import UserError
 
+MOST_SKIPS_IN_A_ROW = 100  # as for `OverflowGuard`, which serves only `fit`
+
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = script.parser("consistency", __doc__, epochs=2, batch_size=64)
@@ -56,14 +58,21 @@ def load(options: argparse.Namespace) -> tuple[Loaded, np.ndarray]:
 def train(trainer: Trainer, examples: Loaded, run: Run, team: ranks.Team) -> None:
     run.resume(trainer)
     team.broadcast([*trainer.weights, *trainer.optimizer.variables])
+    is_stuck = False
     # The batch, its noise and the curriculum follow from the step, so a resumed run is exact.
     for batch in examples.shuffled(run.order()).take(max(run.last_step - run.step, 0)).prefetch(2):
         loss = trainer.step(batch, tf.constant(consistency_model.levels(run.step / run.last_step)))
         stop = run.after_step(trainer, float(loss))
-        if any(team.gather([stop])):
+        is_stuck = trainer.optimizer.consecutive_skips.numpy() >= MOST_SKIPS_IN_A_ROW
+        if any(team.gather([stop])) or is_stuck:
             break
     team.assert_in_sync(trainer.network.weights)
     run.end(trainer)
+    if is_stuck:
+        raise UserError(
+            f"The last {MOST_SKIPS_IN_A_ROW} steps were skipped, because their gradients were not "
+            "finite. Start a new run with a lower --fixed-scale, or else a lower --learning-rate."
+        )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -6,10 +6,12 @@ import sys
 import h5py
 import pytest
 
+import consistency
 import evidence
 from tests import tools
 from tests.horovod.launch import ENVIRONMENT
 from tests.tutorials import samples
+from tf_mixed.errors import UserError
 from tf_mixed.horovod_setup import loopback
 
 PROGRAMS = tools.ROOT / "tests/tutorials/programs.py"
@@ -70,6 +72,15 @@ def test_the_consistency_model_resumes_exactly_on_two_ranks(tmp_path):
     assert "at step 1 of 6" in output and (broken / "samples.png").exists()
     tools.assert_same(saved_state(broken), saved_state(whole))
     assert samples.result(broken)["skipped"] < 3
+
+
+def test_a_custom_loop_that_skips_every_step_fails(tmp_path):
+    flags = ["--data", samples.image_folders(tmp_path / "data"), "--width=4", "--batch-size=2"]
+    with pytest.raises(UserError, match="lower --fixed-scale"):
+        consistency.main(
+            [*map(str, flags), "--steps=200", "--fixed-scale=1e9", f"--output={tmp_path}"]
+        )
+    assert not (tmp_path / "result.json").exists()
 
 
 def test_ranks_that_horovod_cannot_see_are_refused(tmp_path):

@@ -19,7 +19,7 @@ class Trainer(keras.Model):
         loss: Returns the mean loss from the network, a batch and the other arguments of `step`.
         micro_batches: The parts in which a batch goes through the network, to save memory.
         zero_nans: Whether to replace gradient entries that are not finite by zero. That hides
-            them from the optimizer, and is here only to show the harm that it does.
+            them from the optimizer, which then applies a wrong gradient. It is here to compare.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class Trainer(keras.Model):
         self.network, self.average = build(), build()
         self.average.set_weights(self.network.get_weights())
         self.average.trainable = False
-        self.bad_steps = self.add_weight((), "zeros", "int64", trainable=False)
+        self.bad_steps = self.add_weight((), "zeros", "int64", trainable=False)  # on this rank
         self._loss_of, self._micro_batches, self._zero_nans = loss, micro_batches, zero_nans
         self.compile(optimizer)
         optimizer.build(self.network.trainable_weights)

@@ -118,7 +118,7 @@ class Run:
 
         self._team.on_chief(save)
         if not self.is_finished:
-            self._team.say(f"Stopped and saved at step {self.step}. The same command resumes.")
+            self._team.say(f"Stopped and saved at step {self.step}.")
 
     def publish(self, model: keras.Model, result: dict[str, Any]) -> None:
         """Writes `model.keras`, and last `result.json`, which marks the run as finished."""
