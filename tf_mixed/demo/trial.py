@@ -63,7 +63,7 @@ def runs(
         data = data.shuffle(len(task.x), seed).repeat().batch(task.batch_size, drop_remainder=True)
         times.clear()
         clock = keras.callbacks.LambdaCallback(on_train_batch_end=tick)
-        model.fit(data.take(steps).prefetch(2), shuffle=False, verbose=0, callbacks=[clock])
+        model.fit(data.take(steps), shuffle=False, verbose=0, callbacks=[clock])
         skipped = steps - int(optimizer.iterations.numpy())
         step_time = float(np.median(np.diff(times))) if steps > 1 else float("nan")
         yield Result(task.score(model), skipped, *compare(*next(iter(data))), step_time)
