@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import textwrap
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -59,11 +60,14 @@ def fit(
     guard = tf_mixed.OverflowGuard()
     if not run.is_finished:
         # To Keras, all the remaining steps are one epoch, because it cannot begin inside one.
-        data = task.train.shuffled(run.order()).take(run.last_step - run.step).prefetch(2)
+        steps = run.last_step - run.step
+        data = task.train.shuffled(run.order()).take(steps).prefetch(2)
         progress = keras.callbacks.LambdaCallback(on_train_batch_end=after_step)
         callbacks = [*team.callbacks(), guard, progress]
-        steps = run.last_step - run.step
-        model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks)
+        with warnings.catch_warnings():
+            # Keras says so on the other ranks when the chief stops early.
+            warnings.filterwarnings("ignore", "Your input ran out of data")
+            model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks)
     run.end(model)
     if guard.stopped:
         raise UserError(guard.message)
