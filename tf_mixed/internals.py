@@ -14,25 +14,25 @@ import itertools
 import threading
 import traceback
 import types
+import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import stateless_scope
+from keras.src.backend.common import stateless_scope, symbolic_scope
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
-from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
 from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, ops
 from tensorflow.python.ops import (
     control_flow_util,
-    gen_linalg_ops,
-    gen_math_ops,
-    gen_nn_ops,
     gen_random_ops,
     gen_stateless_random_ops_v2,
     handle_data_util,
 )
+from tensorflow.python.ops.parallel_for import pfor
+from tensorflow.python.saved_model import save
 
 
 def current_graph() -> Any:
@@ -94,9 +94,117 @@ def is_recorded(tensors: Sequence[tf.Tensor]) -> bool:
     return bool(record.should_record_backprop(list(tensors)))
 
 
-def has_traced_tangent(tensors: Sequence[tf.Tensor]) -> bool:
-    """Whether a `ForwardAccumulator` follows one in a graph, where it ignores custom gradients."""
-    return not tf.executing_eagerly() and bool(forwardprop_util.pack_tangents(list(tensors))[1])
+def not_recorded() -> contextlib.AbstractContextManager[None]:
+    """Hides ops from every gradient tape and `ForwardAccumulator` of this thread."""
+    manager: contextlib.AbstractContextManager[None] = record.stop_recording()
+    return manager
+
+
+def record_on_tapes(
+    result: tf.Tensor, inputs: Sequence[tf.Tensor], backward: Callable[[Any], Sequence[Any]]
+) -> None:
+    """Tells them of one op. An accumulator derives the forward mode from `backward`."""
+    record.record_operation("TfMixed", [result], list(inputs), backward)
+
+
+_ANNOTATION, _GRADIENT_NAME, _OUR_PREFIX = "_tf_mixed", "_gradient_op_type", "TfMixedGradient-"
+GradientChooser = Callable[[tf.Operation], Callable[..., Any] | None]
+
+
+def annotated_identity(tensors: Sequence[tf.Tensor], text: str, is_exported: bool) -> tf.Tensor:
+    """The first tensor, from an `IdentityN` of all that holds `text` for `annotation_of`.
+
+    If `is_exported`, the op also gets a name under which `export_gradients` saves its gradient.
+    """
+    result = tf.identity_n(list(tensors))[0]
+    names = {_GRADIENT_NAME: _OUR_PREFIX + uuid.uuid4().hex} if is_exported else {}
+    for key, value in {_ANNOTATION: text, **names}.items():
+        result.op._set_attr(key, tf.compat.v1.AttrValue(s=value.encode()))
+    return result
+
+
+def annotation_of(op: tf.Operation) -> str:
+    attributes = op.node_def.attr if op.type == "IdentityN" else {}
+    return str(attributes[_ANNOTATION].s.decode()) if _ANNOTATION in attributes else ""
+
+
+def override_gradients(choose: GradientChooser) -> None:
+    """Has `choose(op)` differentiate each op of a graph for which it is not None."""
+    original = ops.get_gradient_function
+    ops.get_gradient_function = lambda op: choose(op) or original(op)
+
+
+def export_gradients(choose: GradientChooser) -> None:
+    """Has a SavedModel hold `choose(op)` for each op of `annotated_identity` that is exported.
+
+    TensorFlow looks a gradient up by its name, so each is registered while its op is saved.
+    """
+    original, registry = save._iterate_op_types, ops._gradient_registry
+
+    def with_gradients(function: Any) -> Iterator[tuple[bytes, tf.Operation]]:
+        for name, op in original(function):
+            with contextlib.ExitStack() as stack:
+                if name.decode().startswith(_OUR_PREFIX) and (gradient := choose(op)):
+                    registry.register(
+                        tf.autograph.experimental.do_not_convert(gradient), name.decode()
+                    )
+                    stack.callback(registry._registry.pop, name.decode())
+                yield name, op
+
+    save._iterate_op_types = with_gradients
+
+
+def override_vectorization(
+    convert: Callable[[tf.Operation, Callable[..., Any]], Any],
+    replace: Callable[[tf.Operation], tf.Tensor | None],
+) -> None:
+    """Changes how `tf.vectorized_map` and Jacobians rebuild the first output of some ops.
+
+    Args:
+        convert: Takes each `IdentityN` to be vectorized, and a function that vectorizes any
+            function of that op's inputs. It returns what that returns, or None to leave the op.
+        replace: Takes each op that was made as a copy of another. It returns a tensor to use in
+            place of the first output, or None.
+    """
+    converters, create_op = pfor._pfor_converter_registry, pfor._create_op
+    convert_identity = converters["IdentityN"]
+
+    def convert_annotated(given: Any) -> list[Any]:
+        outputs = convert_identity(given)
+        first = convert(given.op, functools.partial(_vectorize, given))
+        return [outputs[0] if first is None else first, *outputs[1:]]
+
+    def create_replaced(*args: Any, **kwargs: Any) -> Any:
+        first = replace(op := create_op(*args, **kwargs))
+        return op if first is None else types.SimpleNamespace(outputs=[first, *op.outputs[1:]])
+
+    def convert_elementwise(given: Any) -> list[Any]:
+        tensors, dtypes = [x.t for x in given.inputs], [t.dtype for t in given.outputs]
+        outputs = create_op(given.op_type, tensors, dtypes, given.op.node_def.attr).outputs
+        return [pfor.wrap(t, x.is_stacked) for t, x in zip(outputs, given.inputs, strict=True)]
+
+    converters["IdentityN"], pfor._create_op = convert_annotated, create_replaced
+    # This package emits these. TensorFlow would warn, and run each in a loop.
+    for op_type in ("Bitcast", "PreventGradient", "XlaOptimizationBarrier", "XlaReducePrecision"):
+        converters.setdefault(op_type, convert_elementwise)
+
+
+def _vectorize(given: Any, function: Callable[..., tf.Tensor]) -> Any:
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in given.op.inputs]
+    graph = tf.function(function, autograph=False).get_concrete_function(*specs).graph
+    outer = given.pfor
+    converter = pfor.PFor(
+        outer.loop_var,
+        outer.loop_len_vector[0],
+        graph.get_operations(),
+        outer.fallback_to_while_loop,
+        outer.all_indices,
+        outer.all_indices_partitioned,
+        outer.pfor_config,
+    )
+    for placeholder, value in zip(graph.inputs, given.inputs, strict=True):
+        converter._add_conversion(placeholder, value)
+    return converter._convert_helper(graph.outputs[0])
 
 
 def is_stateful(op: tf.Operation) -> bool:
@@ -161,12 +269,16 @@ def copy_op(
     return copy
 
 
-def wrap_op_function(op_type: str, wrap: Callable[[Any], Any]) -> None:
-    """Replaces the generated function through which all of TensorFlow asks for an op."""
-    module = next(m for m in (gen_math_ops, gen_nn_ops, gen_linalg_ops) if hasattr(m, op_type))
-    (name,) = (name for name in vars(module) if name.replace("_", "") == op_type.lower())
-    setattr(module, name, wrap(getattr(module, name)))
-    setattr(tf.raw_ops, op_type, getattr(module, name))
+def wrap_op_function(op_type: str, wrap: Callable[[Any], Any]) -> Any:
+    """Replaces the generated function through which TensorFlow asks for an op, and returns it."""
+    is_raw = hasattr(tf.raw_ops, op_type)
+    raw = getattr(tf.raw_ops if is_raw else gen_xla_ops, op_type)
+    module = inspect.unwrap(raw).__globals__
+    (name,) = (name for name in module if name.replace("_", "") == op_type.lower())
+    original, module[name] = module[name], wrap(module[name])
+    if is_raw:
+        setattr(tf.raw_ops, op_type, module[name])
+    return original
 
 
 _LIBRARIES = ("tensorflow.", "keras.src.backend.", "keras.src.ops.")
@@ -174,15 +286,44 @@ _NUMERICAL = (
     *(f"tensorflow.python.ops.{name}" for name in ("linalg", "image_ops", "signal")),
     *(f"keras.src.ops.{name}" for name in ("linalg", "image")),
 )
+_VECTORIZER = "tensorflow.python.ops.parallel_for.pfor"
+_CUSTOM_GRADIENT = "tensorflow.python.ops.custom_gradient"
+_LOOP = "tensorflow.python.ops.while_loop"
 
 
-def is_in_numerical_routine() -> bool:
-    """Whether a solver or an image or signal function, as a whole, called into this package."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    outside = itertools.dropwhile(lambda name: name.startswith("tf_mixed."), modules)
-    library = itertools.takewhile(lambda name: name.startswith(_LIBRARIES), outside)
-    return any(name.startswith(_NUMERICAL) for name in library)
+class Caller(NamedTuple):
+    """Who asks for an op, by the stack of the current thread."""
+
+    is_numerical_routine: bool  # a solver, or an image or signal function
+    is_transformation: bool  # TensorFlow differentiates or vectorizes an op that exists already
+    has_custom_gradient: bool  # so the op's own gradient is not used
+    place_in_loop: Hashable | None  # the same in each trip of an eager `tf.while_loop`
+
+
+def caller() -> Caller:
+    """Of the op for which this package was called."""
+    stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    frames = list(itertools.dropwhile(lambda f: _module(f).startswith("tf_mixed."), stack))
+    modules = list(map(_module, frames))
+    library = list(itertools.takewhile(lambda name: name.startswith(_LIBRARIES), modules))
+
+    has_custom_gradient = _CUSTOM_GRADIENT in modules
+    if has_custom_gradient:
+        depth = modules.index(_CUSTOM_GRADIENT)
+        # `tf.recompute_grad` runs a layer again, and then does use the gradients of its ops.
+        is_recomputed = frames[depth].f_code.co_name.startswith("inner")
+        has_custom_gradient = not (is_recomputed and "tf_mixed.casting.switch" in modules[:depth])
+    is_in_loop = tf.executing_eagerly() and _LOOP in modules
+    return Caller(
+        any(name.startswith(_NUMERICAL) for name in library),
+        any(name == _VECTORIZER or name.endswith("_grad") for name in library),
+        has_custom_gradient,
+        tuple((frame.f_code, frame.f_lasti) for frame in frames) if is_in_loop else None,
+    )
+
+
+def _module(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
 
 
 _TRACE_KEYS = contextvars.ContextVar[frozenset[Hashable]]("trace_keys", default=frozenset())
@@ -550,6 +691,11 @@ def velocities(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 def in_stateless_scope() -> bool:
     return bool(stateless_scope.in_stateless_scope())
+
+
+def in_symbolic_scope() -> bool:
+    """Whether Keras runs a layer only to build it, or to learn the shapes of its outputs."""
+    return bool(symbolic_scope.in_symbolic_scope())
 
 
 class BatchNormalizationWithMoments(keras.layers.BatchNormalization):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import tools
-from tf_mixed.casting import calls, operands, products
+from tf_mixed.casting import operands, products
 
 PRODUCTS = [
     (tf.matmul, (5, 64), (64, 3)),
@@ -46,7 +46,7 @@ def with_gradients(function, first, second, upstream):
 
 
 def in_float16(function, *tensors):
-    with calls.handled_by(functools.partial(products.multiply, tf.float16), "test"):
+    with products.all_in(tf.float16):
         return with_gradients(function, *tensors)
 
 

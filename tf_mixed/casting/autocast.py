@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import keras
+import tensorflow as tf
 
 from tf_mixed import internals
-from tf_mixed.casting import switch
+from tf_mixed.casting import summary, switch
 from tf_mixed.diagnosis import batches, keeping, objectives, probe, trials
 from tf_mixed.errors import UserError
 
@@ -18,7 +20,7 @@ Model = TypeVar("Model", bound=keras.Layer)
 def autocast(
     model: Model,
     sample: Any = None,
-    dtype: str = "float16",
+    dtype: Any = "float16",
     *,
     keep_float32: Iterable[str | type] = (),
 ) -> Model:
@@ -33,15 +35,13 @@ def autocast(
         sample: Inputs, as arrays or a batched `tf.data.Dataset`. They build the model, and a layer
             whose rounding visibly changes the outputs for the first 8 examples, or the first batch,
             stays in float32.
-        dtype: `"float16"` or `"bfloat16"`. `"float32"` turns it off.
+        dtype: `"float16"` or `"bfloat16"`, by name or as TensorFlow's or NumPy's type. `"float32"`
+            turns it off.
         keep_float32: Layers to leave as they are, by name or class, with the layers in them.
     """
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras model or layer. Received: {type(model).__name__}")
-    if dtype not in ("float16", "bfloat16", "float32"):
-        raise UserError(
-            f'`dtype` must be "float16", "bfloat16" or "float32". Received: dtype={dtype!r}'
-        )
+    dtype = _dtype_name(dtype)
     is_tried = sample is not None and probe.has_call(model)
     data = batches.first_batches(model, sample, None, 8, 1) if is_tried else []
     for batch in data:
@@ -51,10 +51,23 @@ def autocast(
     raw = [layer for layer in internals.all_layers(model) if internals.is_preprocessing(layer)]
     kept = dict.fromkeys(raw, "it preprocesses")
     kept |= dict.fromkeys(keeping.named(model, keep_float32), "it is in `keep_float32`")
-    switch.turn(model, dtype, kept)
-    if data and dtype == "float16":
-        _keep_what_rounding_harms(model, data[0], kept)
+    with switch.undone_on_error(model):
+        switch.turn(model, dtype, kept)
+        if data and dtype == "float16":
+            _keep_what_rounding_harms(model, data[0], kept)
+        elif data:
+            with probe.watching(model):
+                objectives.through_call(model, None)(data[0])
     return model
+
+
+def _dtype_name(dtype: Any) -> str:
+    with contextlib.suppress(TypeError, ValueError):
+        if (name := tf.as_dtype(dtype).name) in ("float16", "bfloat16", "float32"):
+            return str(name)
+    raise UserError(
+        f'`dtype` must be "float16", "bfloat16" or "float32". Received: dtype={dtype!r}'
+    )
 
 
 def _check_policies(model: keras.Layer) -> None:
@@ -79,25 +92,11 @@ def _keep_what_rounding_harms(
             objective(batch)
 
 
-class _Table(str):
-    """Text that a notebook shows as it is printed."""
-
-    __repr__ = str.__str__
-
-
 def autocast_summary(model: keras.Layer) -> str:
-    """A table of the products that `model` has run since `autocast`, with the type of each."""
-    rows = [
-        (path, *product)
-        for layer, path in {model: model.name, **probe.layer_paths(model)}.items()
-        for product in switch.products_of(layer)
-    ]
-    if not rows:
-        return _Table("No product has run under `autocast` yet. Pass it a `sample`, or call it.")
-    narrow = [dtype for *_, dtype, reason in rows if not reason]
-    rows.insert(0, ("layer", "op", "operands", "type", "why float32"))
-    cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    total = f"{len(narrow)} of {len(rows) - 1} products run in {next(iter(narrow), 'float16')}."
-    return _Table("\n".join([*lines, f"{total} All other ops run in float32."]))
+    """A table of the products that `model` has run since `autocast`, with their types.
+
+    It has a row for each product, in the forward pass of one call, and says what the backward pass
+    does for it. The last line counts them.
+    """
+    paths = {model: model.name, **probe.layer_paths(model)}
+    return summary.table([(paths[x], product) for x in paths for product in switch.products_of(x)])

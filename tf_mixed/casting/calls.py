@@ -19,24 +19,32 @@ import tensorflow as tf
 from tf_mixed import floats, internals
 from tf_mixed.backward import linearity
 
-Labels = Sequence[Hashable]
-
-
-class Axes(NamedTuple):
-    """As in an einsum: an axis whose label the result lacks is summed over."""
-
-    first: Labels
-    second: Labels
-    result: Labels
+# Ops that hold a product which we cannot scale, with the arguments that are multiplied.
+OPAQUE_PRODUCTS = {
+    **dict.fromkeys(("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"), ("input", "params")),
+    **dict.fromkeys(("BlockLSTM", "BlockLSTMV2", "LSTMBlockCell"), ("x", "w")),
+    **dict.fromkeys(("Conv", "FusedPadConv2D", "FusedResizeAndPadConv2D"), ("input", "filter")),
+    **dict.fromkeys(("XlaConv", "XlaConvV2", "XlaDot", "XlaDotV2"), ("lhs", "rhs")),
+    **dict.fromkeys(("SparseMatMul", "SparseMatrixMatMul", "SparseMatrixSparseMatMul"), ("a", "b")),
+    "BatchMatMul": ("x", "y"),
+    "GRUBlockCell": ("x", "w_ru"),
+    "SparseTensorDenseMatMul": ("a_values", "b"),
+}
 
 
 @dataclass(frozen=True)
 class Call:
     op_type: str
-    function: Callable[..., tf.Tensor]
     inputs: list[Any]
     attributes: dict[str, Any]
-    name: str | None
+    name: str | None = None
+
+    @classmethod
+    def of(cls, op: tf.Operation) -> Call:
+        """The call that made `op`. JSON can hold its attributes."""
+        names = [a.name for a in op.op_def.attr if a.type != "type" and a.name != "N"]
+        values = (v.decode() if isinstance(v, bytes) else v for v in map(op.get_attr, names))
+        return cls(op.type, list(op.inputs), dict(zip(names, values, strict=True)))
 
     @property
     def positions(self) -> tuple[int, ...]:
@@ -48,94 +56,30 @@ class Call:
     def operands(self) -> list[tf.Tensor]:
         return [self.inputs[position] for position in self.positions]
 
-    def inputs_with(self, operands: Sequence[tf.Tensor]) -> list[Any]:
+    def run(self, operands: Sequence[tf.Tensor] | None = None) -> tf.Tensor:
+        """TensorFlow's own op, on the given operands or on those of the call."""
+        operands = self.operands if operands is None else operands
         given = dict(zip(self.positions, operands, strict=True))
-        return [given.get(position, value) for position, value in enumerate(self.inputs)]
-
-    def run(self, operands: Sequence[tf.Tensor]) -> tf.Tensor:
-        inputs, attributes = self.inputs_with(operands), dict(self.attributes)
-        if "Tout" in attributes:
-            attributes["Tout"] = operands[0].dtype
+        inputs = [given.get(position, value) for position, value in enumerate(self.inputs)]
+        result_type = {"Tout": operands[0].dtype} if self.op_type == "BatchMatMulV3" else {}
         arguments = [inputs] if self.op_type == "Einsum" else inputs
-        return self.function(*arguments, **attributes, name=self.name)
-
-    def axes(self) -> Axes | None:
-        """None if a rank is unknown, or if this is more than a sum of products of pairs."""
-        ranks = [operand.shape.rank for operand in self.operands]
-        if None in ranks:
-            return None
-        if self.op_type == "Einsum":
-            return _einsum_axes(tf.compat.as_str(self.attributes["equation"]), ranks)
-        if "MatMul" in self.op_type:
-            return self._matrix_axes(ranks)
-        # Of a convolution's axes, only that of the examples matters.
-        data, kernel = ["example", *[None] * (ranks[0] - 1)], [None] * ranks[1]
-        is_filter = "BackpropFilter" in self.op_type
-        return Axes(data, data, kernel) if is_filter else Axes(data, kernel, data)
-
-    def _matrix_axes(self, ranks: list[int]) -> Axes:
-        names = ("transpose_a", "transpose_b") if self.op_type == "MatMul" else ("adj_x", "adj_y")
-        first, second = (
-            [*range(2 - rank, 0), *(labels[::-1] if self.attributes[name] else labels)]
-            for rank, labels, name in zip(ranks, ("ik", "kj"), names, strict=True)
-        )
-        return Axes(first, second, [*range(2 - max(ranks), 0), *"ij"])
-
-    def shapes(self) -> str:
-        """Those of the operands, with "?" for the number of examples."""
-        first, second = (operand.shape for operand in self.operands)
-        if first.rank is None or second.rank is None:
-            return "?"
-        is_batched = second.rank > 2 and "Conv" not in self.op_type and first[:1] == second[:1]
-        shapes = ([None, *first[1:]], [None, *second[1:]] if is_batched else second)
-        return " by ".join("x".join(str(n or "?") for n in shape) for shape in shapes)
-
-    def has_vector(self, axes: Axes) -> bool:
-        """Whether all of one operand is summed over."""
-        return "Conv" not in self.op_type and any(
-            all(n == 1 for label, n in zip(labels, t.shape, strict=True) if label in axes.result)
-            for labels, t in zip(axes, self.operands, strict=False)
-        )
-
-    def terms(self, axes: Axes) -> int | None:
-        """How many terms each entry of the result sums at most, if the shapes tell."""
-        first, second = (operand.shape for operand in self.operands)
-        if "BackpropFilter" in self.op_type:
-            summed = first[:-1]
-        elif "BackpropInput" in self.op_type:
-            summed = second[:-2] + second[-1:]
-        elif "Conv" in self.op_type:
-            summed = second[: -2 if "Depthwise" in self.op_type else -1]
-        else:
-            sizes = {**dict(zip(axes.first, first, strict=True))}
-            sizes |= {a: n for a, n in zip(axes.second, second, strict=True) if n is not None}
-            summed = tf.TensorShape([n for label, n in sizes.items() if label not in axes.result])
-        count: int | None = summed.num_elements()
-        return count
+        function = _originals()[self.op_type]
+        return function(*arguments, **self.attributes | result_type, name=self.name)
 
 
-def _einsum_axes(equation: str, ranks: list[int]) -> Axes | None:
-    def labels(subscripts: str, rank: int) -> list[Hashable]:
-        before, dots, after = subscripts.partition("...")
-        return [*before, *(range(len(before + after) - rank, 0) if dots else ()), *after]
-
-    given, _, wanted = equation.partition("->")
-    first, second = map(labels, given.split(","), ranks)
-    broadcast = len({label for label in first + second if isinstance(label, int)})
-    result = labels(wanted, len(wanted.replace("...", "")) + broadcast)
-    has_diagonal = any(len(set(axes)) < len(axes) for axes in (first, second, result))
-    sums_alone = (set(first) ^ set(second)) - set(result)
-    return None if has_diagonal or sums_alone else Axes(first, second, result)
+class Handler(NamedTuple):
+    multiply: Callable[[Call], tf.Tensor]  # stands in for each float32 product
+    # Learns of every other product, by its op and its operands, once that has run.
+    note: Callable[[str, Sequence[tf.Tensor]], None] = lambda *_: None
 
 
-Handler = Callable[[Call], tf.Tensor]
 _HANDLER = contextvars.ContextVar[Handler | None]("handler", default=None)
 
 
 @contextlib.contextmanager
 def handled_by(handler: Handler, key: Hashable) -> Iterator[None]:
-    """Diverts float32 products. A `tf.function` that is called meanwhile is traced per `key`."""
-    _install()
+    """Diverts products. A `tf.function` that is called meanwhile is traced per `key`."""
+    _originals()
     token = _HANDLER.set(handler)
     try:
         with internals.traced_as(key):
@@ -144,43 +88,81 @@ def handled_by(handler: Handler, key: Hashable) -> Iterator[None]:
         _HANDLER.reset(token)
 
 
+def divert_op(op: tf.Operation) -> tf.Tensor | None:
+    """The handler's result, if `op` is a float32 product that was made without its function."""
+    if (handler := _HANDLER.get()) is None or op.type not in linearity.PRODUCTS:
+        return None
+    return handler.multiply(call) if _is_in_float32(call := Call.of(op)) else None
+
+
 @functools.cache
-def _install() -> None:
-    for op_type in linearity.PRODUCTS:
-        internals.wrap_op_function(op_type, functools.partial(_diverted, op_type))
+def _originals() -> dict[str, Callable[..., tf.Tensor]]:
+    """Wraps the functions when it is first called."""
+    wrappers = dict.fromkeys(linearity.PRODUCTS, _divert) | dict.fromkeys(OPAQUE_PRODUCTS, _note)
+    return {
+        op_type: internals.wrap_op_function(op_type, functools.partial(_wrapped, op_type, handle))
+        for op_type, handle in wrappers.items()
+    }
 
 
-def _diverted(op_type: str, function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+def _wrapped(
+    op_type: str, handle: Callable[..., Any], function: Callable[..., Any]
+) -> Callable[..., Any]:
     signature = inspect.signature(function)
-    count = 1 if op_type == "Einsum" else 3 if "Backprop" in op_type else 2
 
     @tf.autograph.experimental.do_not_convert
     @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> tf.Tensor:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         if (handler := _HANDLER.get()) is None:
             return function(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        attributes = dict(bound.arguments)
-        inputs = [attributes.pop(name) for name in list(attributes)[:count]]
-        inputs = list(inputs[0]) if op_type == "Einsum" else inputs
-        name = attributes.pop("name")
-        call = Call(op_type, function, inputs, attributes, name)
-        if not _is_in_float32(call):
-            return function(*args, **kwargs)
-        for position in call.positions:
-            inputs[position] = tf.convert_to_tensor(
-                floats.backend_value(inputs[position]), tf.float32
-            )
-        return handler(call)
+        return handle(handler, op_type, function, bound.arguments)
 
     return wrapper
+
+
+def _divert(
+    handler: Handler, op_type: str, function: Callable[..., Any], arguments: dict[str, Any]
+) -> tf.Tensor:
+    attributes = dict(arguments)
+    count = 1 if op_type == "Einsum" else 3 if "Backprop" in op_type else 2
+    inputs = [attributes.pop(name) for name in list(attributes)[:count]]
+    inputs = list(inputs[0]) if op_type == "Einsum" else inputs
+    name = attributes.pop("name")
+    if op_type == "Einsum" and len(inputs) != 2:
+        return function(**arguments)
+    call = Call(op_type, inputs, attributes, name)
+    if not _is_in_float32(call):
+        result = function(**arguments)
+        handler.note(op_type, _as_tensors(call.operands))
+        return result
+    for position, operand in zip(call.positions, _as_tensors(call.operands), strict=True):
+        inputs[position] = operand
+    return handler.multiply(call)
+
+
+def _note(
+    handler: Handler, op_type: str, function: Callable[..., Any], arguments: dict[str, Any]
+) -> Any:
+    result = function(**arguments)  # first, since Keras tries cuDNN's op and falls back if it fails
+    handler.note(op_type, _as_tensors([arguments[name] for name in OPAQUE_PRODUCTS[op_type]]))
+    return result
 
 
 def _is_in_float32(call: Call) -> bool:
     if call.op_type == "Einsum" and len(call.inputs) != 2:
         return False
-    # TensorFlow gives an array or a list the type of the tensor beside it.
-    values = [floats.backend_value(operand) for operand in call.operands]
-    dtypes = {value.dtype for value in values if tf.is_tensor(value)}
-    return dtypes == {tf.float32} and call.attributes.get("Tout", tf.float32) == tf.float32
+    is_float32 = set(_tensor_types(call.operands)) == {tf.float32}
+    return is_float32 and call.attributes.get("Tout", tf.float32) == tf.float32
+
+
+def _tensor_types(operands: Sequence[Any]) -> list[tf.DType]:
+    return [value.dtype for value in map(floats.backend_value, operands) if tf.is_tensor(value)]
+
+
+def _as_tensors(operands: Sequence[Any]) -> list[tf.Tensor]:
+    """TensorFlow gives an array or a list the type of the tensor beside it."""
+    hint = next(iter(_tensor_types(operands)), None)
+    values = map(floats.backend_value, operands)
+    return [tf.convert_to_tensor(v, None if tf.is_tensor(v) else hint) for v in values]

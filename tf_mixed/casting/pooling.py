@@ -16,6 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_mixed import internals
+from tf_mixed.casting import gradients
 
 _LARGEST_WINDOW = 9
 _IS_ON = contextvars.ContextVar("fuses_pooling", default=False)
@@ -41,11 +42,11 @@ def _install() -> None:
 def _diverted(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     @tf.autograph.experimental.do_not_convert
     @functools.wraps(function)
-    def wrapper(input: Any, ksize: Any, strides: Any, *args: Any, **kwargs: Any) -> tf.Tensor:
-        pooled = function(input, ksize, strides, *args, **kwargs)
+    def wrapper(*args: Any, **kwargs: Any) -> tf.Tensor:
+        pooled = function(*args, **kwargs)
         if not (_IS_ON.get() and internals.will_be_compiled() and _suits(pooled.op)):
             return pooled
-        return _with_gradient(pooled, pooled.op.inputs[0], ksize[1:3], strides[1:3])
+        return _with_gradient(pooled)
 
     return wrapper
 
@@ -54,8 +55,6 @@ def _suits(op: tf.Operation) -> bool:
     """Whether it pools float32 images of a known size, in small windows and without padding."""
     images, pooled = op.inputs[0], op.outputs[0]
     window, strides = op.get_attr("ksize"), op.get_attr("strides")
-    if internals.has_traced_tangent([images]):
-        return False
     if images.dtype != tf.float32 or op.get_attr("data_format") != b"NHWC":
         return False
     if not images.shape[1:].is_fully_defined() or op.get_attr("padding") == b"EXPLICIT":
@@ -68,14 +67,23 @@ def _suits(op: tf.Operation) -> bool:
     )
 
 
-def _with_gradient(pooled: tf.Tensor, images: tf.Tensor, window: Pair, strides: Pair) -> tf.Tensor:
-    winners = _winners(tf.stop_gradient(images), window, strides, pooled.shape[1:3])
+def _with_gradient(pooled: tf.Tensor) -> tf.Tensor:
+    """If TensorFlow drops this gradient, it takes that of `pooled`, which has the same value."""
+    images = pooled.op.inputs[0]
+    window, strides = (pooled.op.get_attr(name)[1:3] for name in ("ksize", "strides"))
+    with internals.not_recorded():
+        winners = _winners(images, window, strides, pooled.shape[1:3])
+    settings = [window, strides, images.shape[1:3].as_list()]
+    return gradients.attach(_RULE, settings, pooled, [images], [winners])
 
-    def gradient(upstream: tf.Tensor) -> tuple[None, tf.Tensor]:
-        upstream = tf.convert_to_tensor(upstream)
-        return None, _spread(upstream, winners, window, strides, images.shape[1:3])
 
-    return tf.custom_gradient(lambda value, _: (value, gradient))(tf.stop_gradient(pooled), images)
+def _gradient(
+    settings: Sequence[Pair], tensors: Sequence[tf.Tensor], upstream: tf.Tensor
+) -> gradients.Gradients:
+    return [_spread(upstream, tensors[1], *settings)]
+
+
+_RULE = gradients.register(gradients.Rule("max_pooling/1", _gradient))
 
 
 def _winners(images: tf.Tensor, window: Pair, strides: Pair, counts: Pair) -> tf.Tensor:

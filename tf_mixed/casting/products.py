@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tf_mixed import internals
 from tf_mixed.backward import casts, linearity
-from tf_mixed.casting import calls, operands, recompute
-from tf_mixed.casting.calls import Axes, Call
-from tf_mixed.casting.operands import ROOM, Operand
+from tf_mixed.casting import axes as labelling
+from tf_mixed.casting import calls, gradients, operands, recompute
+from tf_mixed.casting.axes import Axes
+from tf_mixed.casting.calls import Call
+from tf_mixed.casting.operands import Operand
 
 # With fewer, a product combines coordinates, or positions and frequencies. Those need their
 # digits, and tensor cores would gain nothing.
 FEWEST_TERMS = 4
-# Less than half of the room, since the weight gradient sums over all examples.
-_EXAMPLE_BOUND = 4.0
 _DEPTHWISE_GRADIENT = "DepthwiseConv2dNativeBackpropFilter"
+_LOST_GRADIENT = (
+    "TensorFlow has dropped the gradient of a float16 product of tf_mixed's `autocast`. If the "
+    "model was loaded from an export, `import tf_mixed` first. Otherwise, turn `autocast` off "
+    'for this derivative, with `dtype="float32"`.'
+)
 
 # Operands that the forward pass has narrowed, each with its float32 tensor.
 Known = Sequence[tuple[tf.Tensor, Operand]]
@@ -29,90 +37,130 @@ def why_wide(call: Call, has_state: bool) -> str:
 
     `has_state` says whether its layer has weights that it updates itself.
     """
-    if internals.is_in_numerical_routine():
-        return "it is a step of a solver, or of an image or signal function"
-    if internals.has_traced_tangent(call.operands):
-        return "a `ForwardAccumulator` differentiates it in a graph"
     if (axes := _narrow_axes(call)) is None:
-        return "it is no product of matrices"
-    if (terms := call.terms(axes)) is not None and terms < FEWEST_TERMS:
+        is_known = all(operand.shape.rank is not None for operand in call.operands)
+        return "it is no product of matrices" if is_known else "an operand's rank is unknown"
+    if (terms := labelling.terms(call, axes)) is not None and terms < FEWEST_TERMS:
         return f"it sums only {terms} terms"
     # As in a power iteration, whose rounding would add up in the weights from step to step.
-    return "a vector updates the layer's state" if has_state and call.has_vector(axes) else ""
+    updates_state = has_state and labelling.has_vector(call, axes)
+    return "a vector updates the layer's state" if updates_state else ""
+
+
+def has_wide_gradient(call: Call) -> bool:
+    """Whether one of the two products in the gradient of a narrow product stays in float32."""
+    return call.op_type.startswith("Depthwise") and not internals.will_be_compiled()
 
 
 def _narrow_axes(call: Call) -> Axes | None:
     """None also where TensorFlow's kernel would sum in float16, and so lose digits in long sums."""
-    axes = call.axes()
+    axes = labelling.of(call)
     if call.op_type == "Einsum" and axes and set(axes.first) == set(axes.second):
         return None
     is_compiled = internals.will_be_compiled()
     return None if call.op_type == _DEPTHWISE_GRADIENT and not is_compiled else axes
 
 
+def all_in(dtype: tf.DType, known: Known = ()) -> contextlib.AbstractContextManager[None]:
+    """Has `multiply` run every float32 product that TensorFlow is asked for meanwhile."""
+    return calls.handled_by(calls.Handler(functools.partial(multiply, dtype, known=known)), dtype)
+
+
 def multiply(dtype: tf.DType, call: Call, known: Known = ()) -> tf.Tensor:
     """The float32 result. Its gradient scales itself, and so needs no loss scale."""
-    if (axes := _narrow_axes(call)) is None or internals.has_traced_tangent(call.operands):
-        return call.run(call.operands)
-    found = [next((o for wide, o in known if wide is given), None) for given in call.operands]
+    if (axes := _narrow_axes(call)) is None:
+        return call.run()
+    inputs = [tf.convert_to_tensor(value, dtype_hint=tf.int32) for value in call.inputs]
+    call = dataclasses.replace(call, inputs=inputs)
 
     with tf.name_scope(linearity.SELF_SCALED):
-        wide = list(map(tf.stop_gradient, call.operands))
-        if dtype == tf.float16:
-            result, narrow = _in_float16(call, axes, wide, found)
-        else:  # bfloat16 has float32's range
-            result, narrow = tf.cast(call.run([tf.cast(t, dtype) for t in wide]), tf.float32), []
-
-    def gradient(upstream: tf.Tensor) -> list[tf.Tensor | None]:
-        # TensorFlow's own formula, whose products come here in turn: so do higher derivatives.
-        again = functools.partial(multiply, dtype, known=narrow)
-        with calls.handled_by(again, dtype):
-            gradients = internals.op_gradients(
-                call.op_type, call.inputs, call.attributes, tf.convert_to_tensor(upstream)
-            )
-        return [None, *(gradients[position] for position in call.positions)]
-
-    # The result is an argument, or TensorFlow would search all that precedes it for variables.
-    return tf.custom_gradient(lambda value, *_: (value, gradient))(result, *call.operands)
-
-
-def _in_float16(
-    call: Call, axes: Axes, wide: Sequence[tf.Tensor], found: Sequence[Operand | None]
-) -> tuple[tf.Tensor, Known]:
-    """The result, and the narrow operands that its gradient can use again."""
-    leading = [labels[0] if labels else None for labels in axes[:2]]
-    is_free = [label is not None and label in axes.result for label in leading]
-    if not any(found):
-        sliced = [is_free[0], is_free[0] and leading[0] == leading[1]]
-        # The gradient of a batch of matrices keeps its examples apart. With equal bounds, one
-        # narrow copy of what arrives serves both its products.
-        is_batch = "BatchMatMul" in call.op_type and len(axes.first) > 2
-        bound = ROOM / 2 if sliced[0] == sliced[1] or is_batch else _EXAMPLE_BOUND
-        pair = list(map(operands.narrowed, wide, [bound, ROOM - bound], sliced))
-        return _result(call, axes, pair, [0, 1]), list(zip(call.operands, pair, strict=True))
-
-    old = 0 if found[0] else 1
-    new, other = 1 - old, found[old]
-    assert other is not None
-    reusable = [(call.operands[old], other)]
-    if other.is_sliced and not is_free[old]:
-        if leading[old] is None:
-            return _in_float16(call, axes, wide, [None, None])
-        operand = operands.narrowed_against(wide[new], other, axes[new].index(leading[old]))
-        with_units = [new]
-    else:
-        operand = operands.narrowed(wide[new], ROOM - other.bound, is_free[new], is_gradient=True)
-        with_units = [0, 1]
-    pair = [operand, other] if new == 0 else [other, operand]
-    return _result(call, axes, pair, with_units), reusable
+        with internals.not_recorded():
+            if dtype == tf.float16:
+                product, result, reusable = _in_float16(call, axes, known)
+            else:  # bfloat16 has float32's range
+                product = call.run([tf.cast(operand, dtype) for operand in call.operands])
+                result, reusable = tf.cast(product, tf.float32), []
+            # The ops above have gradients too, but those would underflow without a word.
+            result = gradients.without_gradient(result, call.operands, _LOST_GRADIENT)
+        settings = {
+            "dtype": dtype.name,
+            "op": call.op_type,
+            "attributes": (call if tf.executing_eagerly() else Call.of(product.op)).attributes,
+            "operands": [(operand.scale_axes, operand.log2_bound) for operand in reusable],
+        }
+        saved = [tensor for operand in reusable for tensor in operand[:2]]
+        return gradients.attach(_RULE, settings, result, inputs, saved)
 
 
-def _result(call: Call, axes: Axes, pair: Sequence[Operand], with_units: list[int]) -> tf.Tensor:
-    result = casts.widened_activation(call.run([operand.narrow for operand in pair]))
+def _in_float16(call: Call, axes: Axes, known: Known) -> tuple[tf.Tensor, tf.Tensor, list[Operand]]:
+    """The float16 product, the float32 result, and the operands that its gradient can use again."""
+    for new, old in ((0, 1), (1, 0)):
+        for wide, other in known:
+            if wide is call.operands[old] and operands.can_absorb(axes, new, other):
+                operand = operands.narrowed_against(call.operands[new], axes, new, other)
+                pair = [operand, other] if new == 0 else [other, operand]
+                product = call.run([each.narrow for each in pair])
+                return product, _unscaled(product, operand, axes, new), []
 
-    def unit(i: int) -> tf.Tensor:
-        axis = axes.result.index(axes[i][0]) if pair[i].is_sliced else 0
-        return operands.along(pair[i].unit, axis, len(axes.result))
+    first, second = (operands.narrowed(wide, axes, i) for i, wide in enumerate(call.operands))
+    product = call.run([first.narrow, second.narrow])
+    # One inverse scale after the other, since their product can leave float32's range where the
+    # result does not. Grappler would regroup two multiplications, but leaves a division alone.
+    result = _unscaled(product, second, axes, 1)
+    inverse_scale = operands.aligned(first, axes.first, axes.result)
+    is_compiled = internals.will_be_compiled()
+    result = result * inverse_scale if is_compiled else result / (1 / inverse_scale)
+    return product, result, [first, second]
 
-    units = functools.reduce(tf.multiply, map(unit, with_units))
-    return tf.multiply(result, units, recompute.UNSCALED)
+
+def _unscaled(product: tf.Tensor, operand: Operand, axes: Axes, index: int) -> tf.Tensor:
+    inverse_scale = operands.aligned(operand, axes[index], axes.result)
+    return tf.multiply(casts.widened_activation(product), inverse_scale, recompute.UNSCALED)
+
+
+def _call_in(settings: dict[str, Any], tensors: Sequence[tf.Tensor]) -> Call:
+    count = len(tensors) - 2 * len(settings["operands"])
+    return Call(settings["op"], list(tensors[:count]), settings["attributes"])
+
+
+def _gradients_in_float32(
+    settings: dict[str, Any], tensors: Sequence[tf.Tensor], upstream: tf.Tensor
+) -> gradients.Gradients:
+    call = _call_in(settings, tensors)
+    return internals.op_gradients(call.op_type, call.inputs, call.attributes, upstream)
+
+
+def _gradients(
+    settings: dict[str, Any], tensors: Sequence[tf.Tensor], upstream: tf.Tensor
+) -> gradients.Gradients:
+    """TensorFlow's own formula, whose products come to `multiply`, and so do their gradients."""
+    call = _call_in(settings, tensors)
+    saved = tensors[len(call.inputs) :]
+    known = [
+        (call.operands[i], Operand(saved[2 * i], saved[2 * i + 1], *description))
+        for i, description in enumerate(settings["operands"])
+    ]
+    with all_in(tf.as_dtype(settings["dtype"]), known):
+        return _gradients_in_float32(settings, tensors, upstream)
+
+
+def _vectorized(op: tf.Operation, vectorize: Callable[..., Any]) -> Any:
+    """TensorFlow vectorizes the float32 product, and `multiply` runs the product that results."""
+    if (settings := gradients.settings_of(op, _RULE)) is None:
+        return None
+    with all_in(tf.as_dtype(settings["dtype"])):
+        return vectorize(lambda _, *tensors: _call_in(settings, tensors).run())
+
+
+def _copied(op: tf.Operation) -> tf.Tensor | None:
+    """Vectorization copies some ops directly: convolutions, and all that is loop-invariant.
+
+    A tape would take the copy of an annotated op for a plain one, so that product is made anew.
+    """
+    if (settings := gradients.settings_of(op, _RULE)) is None:
+        return calls.divert_op(op)
+    return multiply(tf.as_dtype(settings["dtype"]), _call_in(settings, op.inputs[1:]))
+
+
+_RULE = gradients.register(gradients.Rule("product/1", _gradients, _gradients_in_float32))
+internals.override_vectorization(_vectorized, _copied)

@@ -16,10 +16,10 @@ import tensorflow as tf
 
 from tf_mixed import internals
 
-# The name of the op that multiplies a product's result by its unit. Copies begin there.
+# The name of the op that multiplies a product's result by an inverse scale. Copies begin there.
 UNSCALED = "tf_mixed_unscaled"
 
-_RENAMING = frozenset({"Identity", "IdentityN", "Reshape", "StopGradient"})
+_RENAMING = frozenset({"Identity", "IdentityN", "PreventGradient", "Reshape", "StopGradient"})
 _FUSED = _RENAMING | frozenset(
     """Abs Add AddN AddV2 BiasAdd BroadcastTo Cast Elu EluGrad Equal Erf Erfc Exp ExpandDims Fill
     Greater GreaterEqual LeakyRelu LeakyReluGrad Less LessEqual Maximum Minimum Mul Neg Pad Pow
@@ -40,7 +40,15 @@ class Reader(enum.IntEnum):
     FORWARD_PRODUCT = enum.auto()
     GRADIENT_NORM = enum.auto()
     GRADIENT_PRODUCT = enum.auto()
+    SUMMED_GRADIENT_NORM = enum.auto()
     SUMMED_GRADIENT_PRODUCT = enum.auto()
+
+
+# Those that measure and narrow a gradient: for the data's gradient, and for the weights'.
+GRADIENT_READERS = (
+    (Reader.GRADIENT_NORM, Reader.GRADIENT_PRODUCT),
+    (Reader.SUMMED_GRADIENT_NORM, Reader.SUMMED_GRADIENT_PRODUCT),
+)
 
 
 def copy_for(reader: Reader, operand: tf.Tensor) -> tf.Tensor:
@@ -89,13 +97,13 @@ class _Copier:
     def _new_copy(self, tensor: tf.Tensor) -> tf.Tensor:
         op = tensor.op
         if _is_unscaled(tensor):
-            # No unit is negative. XLA does not know that, and so cannot merge the copies again.
+            # No scale is negative. XLA does not know that, and so cannot merge the copies again.
             return op.inputs[0] * tf.maximum(op.inputs[1], -float(self.reader))
         originals = _inputs(tensor) if tensor.name in self.fused else []
         inputs = list(map(self.copy, originals))
         if all(new is old for new, old in zip(inputs, originals, strict=True)):
             return tensor
-        if op.type == "IdentityN":
+        if op.type in ("IdentityN", "PreventGradient"):
             return inputs[0]
         with op.graph.name_scope(None):  # a warning of a clip goes by the op's name
             return internals.copy_op(op, inputs, op.control_inputs).outputs[0]

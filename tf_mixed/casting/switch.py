@@ -5,70 +5,114 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_mixed import floats, internals
-from tf_mixed.casting import calls, pooling, products
+from tf_mixed.casting import calls, pooling, products, summary
 from tf_mixed.casting.calls import Call
+from tf_mixed.casting.summary import Product
 
 _SUSPENDED = contextvars.ContextVar("suspended", default=False)
-_HELD = contextvars.ContextVar[frozenset["Switch | None"]]("held", default=frozenset())
+_HELD = contextvars.ContextVar[frozenset[int]]("held", default=frozenset())  # of `Switch.key`
 _MODELS: weakref.WeakSet[keras.Layer] = weakref.WeakSet()  # all that were ever turned
-
-
-class Product(NamedTuple):
-    op: str
-    operands: str  # their shapes, without the number of examples
-    dtype: str
-    reason: str  # why it is in float32
+_KEYS = itertools.count()
+_SWITCH = "_tf_mixed_switch"  # the attribute of a layer
+_METHODS = ("call", "quantized_call")  # Keras runs one or the other
+_FUNCTIONS = ("train_function", "test_function", "predict_function")
 
 
 class Switch:
-    """Stands in for one layer's `call`. Keras neither tracks nor saves it."""
+    """One layer's setting. Each `turn` makes a new one. Keras neither tracks nor saves it."""
 
-    changes: ClassVar[int] = 0  # a `tf.function` inside a model is traced anew after each
+    latest_key = -1  # a `tf.function` inside a model is traced anew after each change
 
-    def __init__(self, layer: keras.Layer) -> None:
-        functools.update_wrapper(self, layer.call, updated=())
-        self.call: Callable[..., Any] = layer.call
-        self.layer = layer
-        self.dtype, self.reason = "float32", ""
-        self.products: dict[Product, None] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("call"), name)
+    def __init__(self, layer: keras.Layer, dtype: str, reason: str) -> None:
+        self.layer, self.reason = layer, reason
+        self.dtype = "float32" if reason else dtype
+        self.log = summary.Log()
+        # Traces are kept by a number, so that a long-lived function keeps no layer alive.
+        self.key = Switch.latest_key = next(_KEYS)
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
         if _SUSPENDED.get():
-            return self.call(*args, **kwargs)
-        key = (self, Switch.changes, _HELD.get())
-        with calls.handled_by(self._multiply, key), pooling.fused(self.dtype != "float32"):
-            return self.call(*args, **kwargs)
+            yield
+            return
+        key = (self.key, Switch.latest_key, _HELD.get())
+        with (
+            calls.handled_by(calls.Handler(self._multiply, self._note), key),
+            pooling.fused(self.dtype != "float32"),
+            summary.within_call(),
+        ):
+            yield
 
     def _multiply(self, call: Call) -> tf.Tensor:
-        if self in _HELD.get():
-            return call.run(call.operands)
-        has_state = bool(internals.own_statistics(self.layer))
-        reason = self.reason or products.why_wide(call, has_state)
-        dtype = "float32" if reason else self.dtype
-        self.products[Product(call.op_type, call.shapes(), dtype, reason)] = None
-        return call.run(call.operands) if reason else products.multiply(tf.as_dtype(dtype), call)
+        caller = internals.caller()
+        # A product that was left in float32 stays so when a layer differentiates or vectorizes it.
+        if self.key in _HELD.get() or caller.is_transformation:
+            return call.run()
+        reason = self.reason
+        if not reason and caller.is_numerical_routine:
+            reason = "it is a step of a solver, or of an image or signal function"
+        reason = reason or products.why_wide(call, bool(internals.own_statistics(self.layer)))
+        result = call.run() if reason else products.multiply(tf.as_dtype(self.dtype), call)
+        dtype = backward = "float32" if reason else self.dtype
+        if not reason and products.has_wide_gradient(call):
+            backward = f"{dtype} and float32"
+        shapes = summary.shapes(call.op_type, call.operands)
+        self._add(Product(call.op_type, shapes, dtype, backward, reason), caller)
+        return result
+
+    def _note(self, op_type: str, operands: Sequence[tf.Tensor]) -> None:
+        if self.key in _HELD.get() or (caller := internals.caller()).is_transformation:
+            return
+        dtype = next((t.dtype for t in operands if t.dtype != tf.variant), tf.float32)
+        reason = "its operands are not float32"
+        if op_type.startswith("CudnnRNN"):
+            reason = "it is cuDNN's fused op, which `use_cudnn=False` avoids"
+        elif dtype == tf.float32:
+            reason = "it is a fused or sparse op"
+        backward = "none" if dtype.is_integer else dtype.name
+        shapes = summary.shapes(op_type, operands)
+        self._add(Product(op_type, shapes, dtype.name, backward, self.reason or reason), caller)
+
+    def _add(self, product: Product, caller: internals.Caller) -> None:
+        if caller.has_custom_gradient:
+            product = product._replace(backward="custom, not autocast")
+        self.log.add(product, caller.place_in_loop)
+
+
+class _Method:
+    """Stands in for a method of one layer, and runs it under the layer's current switch."""
+
+    def __init__(self, layer: keras.Layer, method: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, method, updated=())
+        self.layer, self.method = layer, method
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("method"), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # AutoGraph converts this function, and through it the method, where it would the method.
+        with vars(self.layer)[_SWITCH].applied():
+            return self.method(*args, **kwargs)
 
 
 def _of(layer: keras.Layer) -> Switch | None:
-    call = vars(layer).get("call")
-    return call if isinstance(call, Switch) else None
+    switch: Switch | None = vars(layer).get(_SWITCH)
+    return switch
 
 
 def products_of(layer: keras.Layer) -> list[Product]:
-    """The distinct products that it ran itself, or through layers that it made since `turn`."""
-    return list(switch.products) if (switch := _of(layer)) else []
+    """The products that it ran itself, or through layers that it made since `turn`."""
+    return list(switch.log.products) if (switch := _of(layer)) else []
 
 
 def is_on(model: keras.Layer) -> bool:
@@ -84,21 +128,42 @@ def covers(variables: Iterable[Any]) -> bool:
 
 def turn(model: keras.Layer, dtype: str, kept: Mapping[keras.Layer, str]) -> None:
     """Sets `model` to `dtype`, but for the layers in `kept`, which maps to the reason."""
-    Switch.changes += 1
     _MODELS.add(model)
-    layers = internals.all_layers(model)
     reasons = {part: why for layer, why in kept.items() for part in internals.all_layers(layer)}
-    for layer in layers:
-        switch = vars(layer)["call"] = _of(layer) or Switch(layer)
-        switch.reason = "autocast is off" if dtype == "float32" else reasons.get(layer, "")
-        switch.dtype = "float32" if switch.reason else dtype
-        switch.products.clear()
-    holders = (
-        other for other in _MODELS if not set(layers).isdisjoint(internals.all_layers(other))
-    )
-    for holder in (*layers, *holders):
-        if isinstance(holder, keras.Model):
-            holder.train_function = holder.test_function = holder.predict_function = None
+    for layer in internals.all_layers(model):
+        reason = "autocast is off" if dtype == "float32" else reasons.get(layer, "")
+        vars(layer)[_SWITCH] = Switch(layer, dtype, reason)
+        for name in _METHODS:
+            if not isinstance(method := getattr(layer, name), _Method):
+                vars(layer)[name] = _Method(layer, method)
+    for holder in _models_that_run(model):
+        for name in _FUNCTIONS:
+            setattr(holder, name, None)
+
+
+def _models_that_run(model: keras.Layer) -> list[keras.Model]:
+    """Those in `model`, and those under `autocast` that share a layer with it."""
+    layers = set(internals.all_layers(model))
+    holders = (other for other in _MODELS if not layers.isdisjoint(internals.all_layers(other)))
+    return [holder for holder in (*layers, *holders) if isinstance(holder, keras.Model)]
+
+
+@contextlib.contextmanager
+def undone_on_error(model: keras.Layer) -> Iterator[None]:
+    """Takes back each `turn` of `model` in a block that raises."""
+    names, was_known = (_SWITCH, *_METHODS, *_FUNCTIONS), model in _MODELS
+    layers = {*internals.all_layers(model), *_models_that_run(model)}
+    before = {x: {name: vars(x)[name] for name in names if name in vars(x)} for x in layers}
+    try:
+        yield
+    except BaseException:
+        for layer, attributes in before.items():
+            for name in names:
+                vars(layer).pop(name, None)
+            vars(layer).update(attributes)
+        if not was_known:
+            _MODELS.discard(model)
+        raise
 
 
 @contextlib.contextmanager
@@ -119,4 +184,5 @@ def suspended() -> Iterator[None]:
 
 def holding(layers: Iterable[keras.Layer]) -> contextlib.AbstractContextManager[None]:
     """Holds some layers in float32, in this thread."""
-    return _set(_HELD, frozenset(_of(x) for layer in layers for x in internals.all_layers(layer)))
+    switches = (_of(part) for layer in layers for part in internals.all_layers(layer))
+    return _set(_HELD, frozenset(switch.key for switch in switches if switch))

@@ -1,0 +1,108 @@
+"""Gives a tensor a gradient of our own, in a form that survives TensorFlow's transformations.
+
+`tf.custom_gradient` registers a closure for good. That keeps every traced model alive, and the
+closure's tensors are out of reach once a loop or a function is differentiated twice. So in a graph
+the tensor passes through an annotated `IdentityN`, whose inputs and annotation hold all that its
+gradient needs. The annotation stays with the op when the graph is copied, saved or loaded.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_mixed import internals
+
+Gradients = Sequence[tf.Tensor | None]
+# From settings, inputs and the upstream gradient to the gradients of the first inputs, or of all.
+Backward = Callable[[Any, Sequence[tf.Tensor], tf.Tensor], Gradients]
+
+
+class Rule(NamedTuple):
+    """How to differentiate one kind of result. Exports hold its name and its settings."""
+
+    name: str
+    backward: Backward
+    # Goes into a SavedModel, for a process without this package. It must use only plain ops.
+    portable: Backward | None = None
+
+
+_RULES: dict[str, Rule] = {}
+
+
+def register(rule: Rule) -> Rule:
+    _RULES[rule.name] = rule
+    return rule
+
+
+def attach(
+    rule: Rule,
+    settings: Any,
+    result: tf.Tensor,
+    inputs: Sequence[tf.Tensor],
+    saved: Sequence[tf.Tensor] = (),
+) -> tf.Tensor:
+    """`result`, whose gradient is now `rule.backward(settings, [*inputs, *saved], upstream)`.
+
+    Args:
+        rule: A registered one. If TensorFlow drops it, `result` keeps the gradient that it had.
+        settings: In a graph, JSON must be able to hold them.
+        result: In eager execution, no tape may have recorded it.
+        inputs: What the gradient flows to.
+        saved: Further tensors that the gradient reads, and treats as constants.
+    """
+    if not tf.executing_eagerly():
+        with internals.not_recorded():
+            saved = list(map(tf.stop_gradient, saved))
+            annotation = json.dumps([rule.name, settings])
+            tensors = [result, *inputs, *saved]
+            result = internals.annotated_identity(tensors, annotation, rule.portable is not None)
+    backward = functools.partial(_run, rule.backward, settings, [*inputs, *saved])
+    internals.record_on_tapes(result, inputs, lambda upstream: backward(upstream)[: len(inputs)])
+    return result
+
+
+def without_gradient(result: tf.Tensor, inputs: Sequence[tf.Tensor], message: str) -> tf.Tensor:
+    """`result`, such that differentiating it with respect to any of `inputs` raises an error."""
+    if tf.executing_eagerly():
+        return result
+    # A tape ignores an op that it cannot trace back to a watched tensor, so tie it to the inputs.
+    return tf.raw_ops.PreventGradient(input=tf.identity_n([result, *inputs])[0], message=message)
+
+
+def settings_of(op: tf.Operation, rule: Rule) -> Any:
+    """None unless `attach` made `op` for `rule`. Its inputs are `[result, *inputs, *saved]`."""
+    found, settings = _read(op)
+    return settings if found is rule else None
+
+
+def _read(op: tf.Operation) -> tuple[Rule | None, Any]:
+    name, settings = json.loads(internals.annotation_of(op) or "[null, null]")
+    return _RULES.get(name), settings
+
+
+def _run(
+    backward: Backward, settings: Any, tensors: Sequence[tf.Tensor], upstream: Any
+) -> list[tf.Tensor | None]:
+    gradients = backward(settings, tensors, tf.convert_to_tensor(upstream))
+    return [*gradients, *[None] * (len(tensors) - len(gradients))]
+
+
+def _gradient_function(op: tf.Operation, is_portable: bool) -> Callable[..., Gradients] | None:
+    rule, settings = _read(op)
+    if rule is None or (backward := rule.portable if is_portable else rule.backward) is None:
+        return None
+
+    def gradient(_: Any, upstream: Any, *others: Any) -> Gradients:
+        # `attach` hands out only the op's first output, so only zeros arrive at the others.
+        return [None, *_run(backward, settings, op.inputs[1:], upstream)]
+
+    return gradient
+
+
+internals.override_gradients(functools.partial(_gradient_function, is_portable=False))
+internals.export_gradients(functools.partial(_gradient_function, is_portable=True))
