@@ -55,13 +55,87 @@ def test_a_stored_tensor_reaches_xla_behind_a_barrier():
     assert function(tf.ones(2)).numpy().tolist() == [4, 4]
 
 
-def test_a_tangent_is_seen_in_a_graph_only():
-    def seen():
-        x, other = tf.ones(2), tf.zeros(2)
-        with tf.autodiff.ForwardAccumulator(x, x):
-            return [internals.has_traced_tangent([t]) for t in (x * 2, other)]
+def test_a_body_belongs_to_its_function_s_graph():
+    found = []
 
-    assert seen() == [False, False] and list(map(bool, tf.function(seen)())) == [True, False]
+    def branch():
+        found.append((internals.current_graph(), internals.function_graph()))
+
+    traced = tf.function(lambda x: tf.cond(x, branch, branch)).get_concrete_function(
+        tf.constant(True)
+    )
+    assert all(body is not graph is traced.graph for body, graph in found) and found
+    assert internals.function_graph() is None
+
+
+def test_calls_of_functions_are_seen_and_the_frozen_ones_told_apart(monkeypatch):
+    kind, seen = internals.concrete_function.ConcreteFunction, []
+    monkeypatch.setattr(kind, "_call_flat", kind._call_flat)  # to be restored
+    internals.after_function_calls(lambda graph, is_frozen: seen.append((graph, is_frozen)))
+    function, x = tf.function(lambda x: x * x), tf.Variable(1.0)
+    with tf.GradientTape() as tape:
+        y = function(x)
+    tape.gradient(y, x)
+    tf.function(lambda: tf.gradients(function(x), x)).get_concrete_function()
+    (concrete := function.get_concrete_function(x))(x)
+    assert [is_frozen for _, is_frozen in seen] == [False] * 4 + [True]
+    assert seen[0][0] is seen[-1][0] is concrete.graph
+
+
+def test_tapes_are_told_of_another_op_than_the_one_that_ran():
+    x = tf.constant(2.0)
+    with tf.autodiff.ForwardAccumulator(x, x) as accumulator, tf.GradientTape() as tape:
+        tape.watch(x)
+        with internals.not_recorded():
+            y = x * x
+        internals.record_on_tapes(y, [x], lambda upstream: [7 * upstream])
+    assert (tape.gradient(y, x), accumulator.jvp(y)) == (7, 14)
+
+
+def annotated(x):
+    return internals.annotated_identity([x * x, x], '["a test", null]', is_exported=True)
+
+
+def sevenfold(op):
+    is_ours = internals.annotation_of(op) == '["a test", null]'
+    return (lambda _, upstream, *others: [None, 7 * upstream]) if is_ours else None
+
+
+def test_an_annotated_op_has_our_gradient_in_a_graph_and_in_an_export(monkeypatch, tmp_path):
+    for owner, name in [
+        (internals.ops, "get_gradient_function"),
+        (internals.save, "_iterate_op_types"),
+    ]:
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # to be restored
+    module, x = tf.Module(), tf.Variable(2.0)
+    module.run = tf.function(annotated, [tf.TensorSpec([])])
+
+    def slope(function):
+        with tf.GradientTape() as tape:
+            y = function(x)
+        return tape.gradient(y, x)
+
+    internals.export_gradients(sevenfold)
+    tf.saved_model.save(module, str(tmp_path))
+    assert slope(tf.saved_model.load(str(tmp_path)).run) == 7
+    internals.override_gradients(sevenfold)
+    assert slope(module.run) == 7
+
+
+def test_vectorization_asks_us(monkeypatch):
+    monkeypatch.setattr(internals.pfor, "_create_op", internals.pfor._create_op)  # to be restored
+    converters = internals.pfor._pfor_converter_registry
+    monkeypatch.setitem(converters, "IdentityN", converters["IdentityN"])
+    internals.override_vectorization(
+        lambda op, vectorize: sevenfold(op) and vectorize(lambda _, x: 7 * x),
+        lambda op: 5 * op.inputs[0] if op.type == "Sin" else None,
+    )
+
+    @tf.function
+    def mapped(xs):
+        return tf.vectorized_map(lambda x: annotated(x) + tf.sin(x), xs)
+
+    assert mapped(tf.constant([1.0, 2.0])).numpy().tolist() == [12, 24]
 
 
 def test_xla_rounds_to_a_power_of_two():
@@ -80,12 +154,12 @@ def test_the_format_of_a_list_s_elements():
 
 
 def test_an_op_s_function_is_wrapped_and_knows_its_caller():
-    calls, is_on = [], True
+    callers, is_on = [], True
 
     def wrap(original):
         def noting(*args, **kwargs):
             if is_on:
-                calls.append(internals.is_in_numerical_routine())
+                callers.append(internals.caller())
             return original(*args, **kwargs)
 
         # As if it were the package's, whose own frames are passed over.
@@ -95,11 +169,31 @@ def test_an_op_s_function_is_wrapped_and_knows_its_caller():
             closure=noting.__closure__,
         )
 
-    internals.wrap_op_function("Cholesky", wrap)
-    tf.raw_ops.Cholesky(input=tf.eye(2))
-    tf.linalg.lstsq(tf.eye(2), tf.eye(2))
+    def seen_in(function):
+        callers.clear()
+        function(tf.eye(2))
+        return callers
+
+    def solve(x):
+        return tf.raw_ops.MatrixTriangularSolve(matrix=x, rhs=x)
+
+    def differentiated(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.linalg.cholesky(x)
+        tape.gradient(y, x)
+
+    def loop(x):
+        tf.while_loop(lambda _: True, lambda x: [solve(solve(x))], [x], maximum_iterations=2)
+
+    internals.wrap_op_function("MatrixTriangularSolve", wrap)
+    assert seen_in(solve) == [internals.Caller(False, False, False, None)]
+    assert seen_in(lambda x: tf.linalg.lstsq(x, x))[0].is_numerical_routine
+    assert seen_in(differentiated)[0].is_transformation
+    assert seen_in(tf.custom_gradient(lambda x: (solve(x), lambda g: g)))[0].has_custom_gradient
+    places = [caller.place_in_loop for caller in seen_in(loop)]
     is_on = False
-    assert calls == [False, True]
+    assert places[:2] == places[2:] and places[0] != places[1]
 
 
 def test_the_gradient_of_an_op_that_never_ran():

@@ -1,7 +1,6 @@
 """A step in stages must give what it gives in one piece, and compile no more often."""
 
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -68,7 +67,7 @@ def test_results_and_side_effects_are_those_of_one_program(case):
         outcomes.append([*tf.nest.flatten(results), *tools.values(model.variables)])
     for expected, ours in zip(*outcomes, strict=True):
         if expected is not None:
-            np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-6)
+            tools.assert_close(ours, expected, rtol=1e-4, atol=1e-6)
     assert len(programs(split)) == count
 
 

@@ -11,6 +11,7 @@ import contextvars
 import functools
 import inspect
 import itertools
+import sys
 import threading
 import traceback
 import types
@@ -20,10 +21,14 @@ from typing import Any, Literal, NamedTuple
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import stateless_scope, symbolic_scope
+from keras.src.backend.common import stateless_scope
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.eager import record
-from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
+from tensorflow.python.eager.polymorphic_function import (
+    concrete_function,
+    function_context,
+    polymorphic_function,
+)
 from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, ops
 from tensorflow.python.ops import (
     control_flow_util,
@@ -38,6 +43,14 @@ from tensorflow.python.saved_model import save
 def current_graph() -> Any:
     """The graph being traced, or None in eager execution."""
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def function_graph() -> Any:
+    """As `current_graph`, but for the body of a loop or a conditional, that of its function."""
+    graph = current_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
 
 
 def in_xla() -> bool:
@@ -349,6 +362,27 @@ def _key_traces() -> None:
         return found._replace(context=(found.context, keys)) if keys else found
 
     function_context.make_function_context = with_keys
+
+
+# These call the trace that a `tf.function` has just chosen, or the gradient of a function.
+_CALLERS_OF_TRACES = frozenset(
+    {"call_function", "_call", "_backward_function_wrapper", "_rewrite_forward_and_call_backward"}
+)
+
+
+def after_function_calls(note: Callable[[tf.Graph, bool], None]) -> None:
+    """Calls `note(graph, is_frozen)` after each call of a traced function.
+
+    It is frozen if `traced_as` has no effect on it, as on a concrete or a loaded function.
+    """
+    original = concrete_function.ConcreteFunction._call_flat
+
+    def call_flat(function: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(function, *args, **kwargs)
+        note(function.graph, sys._getframe(1).f_code.co_name not in _CALLERS_OF_TRACES)
+        return outputs
+
+    concrete_function.ConcreteFunction._call_flat = call_flat
 
 
 @contextlib.contextmanager
@@ -691,11 +725,6 @@ def velocities(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 def in_stateless_scope() -> bool:
     return bool(stateless_scope.in_stateless_scope())
-
-
-def in_symbolic_scope() -> bool:
-    """Whether Keras runs a layer only to build it, or to learn the shapes of its outputs."""
-    return bool(symbolic_scope.in_symbolic_scope())
 
 
 class BatchNormalizationWithMoments(keras.layers.BatchNormalization):

@@ -1,5 +1,8 @@
 """`autocast` gives float32's answers, with its products in float16."""
 
+import gc
+import weakref
+
 import keras
 import numpy as np
 import pytest
@@ -63,80 +66,6 @@ def test_other_models_and_code_outside_the_model_stay_in_float32():
     assert set(product_types(other, X)) == {"float32"}
 
 
-@pytest.mark.parametrize("factor", [1e-30, 1e-3, 1e3, 1e25])
-def test_inputs_unlike_the_sample_and_an_outlier_among_them(factor):
-    parts = (layers.Dense(16, "relu", use_bias=False) for _ in range(2))
-    model = keras.Sequential([keras.Input((16,)), *parts])
-    x = X * np.float32([[factor]] * 7 + [[1]])
-    exact = model(x)
-    found = tf_mixed.autocast(model, sample=X).predict(x, verbose=0)
-    assert tools.worst_error(list(found), list(exact)) < 0.005
-
-
-@pytest.mark.parametrize("mode", ["eager", "xla"])
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_stays_so_and_harms_no_other_example(bad, mode):
-    layer, x = tf_mixed.autocast(dense("only")), X.copy()
-    clean = layer(X).numpy()
-    x[0, 0] = bad
-    found = tools.in_mode(mode, layer)(x).numpy()
-    assert not np.isfinite(found[0]).any() and tools.worst_error([found[1:]], [clean[1:]]) < 1e-3
-
-
-def test_zeros_and_an_empty_batch():
-    model = tf_mixed.autocast(simple()[0])
-    assert model(X[:0]).shape == (0, 4)
-    _, _, *gradients = cases.answers(model, 0 * X)
-    assert not np.any(gradients[0]) and np.any(gradients[-1]) and tf_mixed.all_finite(gradients)
-
-
-@pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_second_derivatives_and_vectorized_gradients(mode):
-    model, x = chain(X, dense("first", "tanh"), dense("second", "tanh"))
-    x, weights = tf.constant(x), model.trainable_weights[:-1]
-
-    def penalty():
-        with tf.GradientTape() as outer:
-            with tf.GradientTape(watch_accessed_variables=False) as inner:
-                inner.watch(x)
-                y = model(x)
-            loss = tf.reduce_mean((tf.norm(inner.gradient(y, x), axis=1) - 1) ** 2)
-        return outer.gradient(loss, weights)
-
-    def jacobian():
-        with tf.GradientTape() as tape:
-            y = model(x)
-        return tape.jacobian(y, weights[0].value)
-
-    def mapped():
-        return tf.vectorized_map(lambda row: cases.answers(model, row[None])[2], x)
-
-    exact = [*penalty(), jacobian(), mapped()]
-    tf_mixed.autocast(model)
-    found = tools.in_mode(mode, lambda: [*penalty(), jacobian(), mapped()])()
-    assert 1e-6 < tools.worst_error(found, exact) < 0.01
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
-def test_forward_mode_derivatives(mode):
-    pooling = [layers.Reshape((4, 4)), layers.MaxPooling1D()]
-    model, x = chain(X, dense("first", "tanh"), *pooling, dense("second", "tanh"))
-
-    def derivatives():
-        inputs = tf.constant(x)
-        with tf.autodiff.ForwardAccumulator(inputs, 1e-9 * tf.cos(inputs)) as accumulator:
-            with tf.GradientTape() as tape:
-                y = model(inputs)
-                loss = tf.reduce_sum(y**2)
-            gradient = tape.gradient(loss, model.weights[0].value)
-        return [accumulator.jvp(y), accumulator.jvp(gradient)]
-
-    exact = derivatives()
-    tf_mixed.autocast(model)
-    assert tools.worst_error(tools.in_mode(mode, derivatives)(), exact) < 0.01
-
-
 @pytest.mark.parametrize(
     "routine",
     [
@@ -166,23 +95,25 @@ def test_a_call_that_is_a_function_keeps_autograph():
     assert 0 < tools.worst_error([tf_mixed.autocast(layer)(X)], [exact]) < 0.005
 
 
+def test_a_call_that_is_made_a_function_keeps_autograph():
+    class Branching(keras.Model):
+        def call(self, x):
+            if tf.reduce_max(x) > 0:
+                x = x @ X.T @ X
+            return x
+
+    model = Branching()
+    exact = tf.function(model.call)(tf.constant(X))
+    found = tf.function(tf_mixed.autocast(model).call)(tf.constant(X))
+    assert 0 < tools.worst_error([found], [exact]) < 0.005
+
+
 def test_recomputation_is_kept():
     model, x = cases.rematerialized()
     part, calls = model.get_layer("middle").part, []
     part.activation = lambda h: calls.append(h.op.inputs[0].op.inputs[0].op) or h
     tf.function(cases.answers).get_concrete_function(tf_mixed.autocast(model), x)
     assert len(calls) == 2 and all(map(linearity.is_self_scaled, calls))
-
-
-def test_a_layer_can_be_kept_and_the_summary_says_why():
-    block = Custom(lambda self, x: self.part(x), "block", part=dense("part"))
-    model, x = chain(X[:, :3], dense("thin"), block, dense("plain"))
-    assert "No product has run" in tf_mixed.autocast_summary(model)
-    tf_mixed.autocast(model, x, keep_float32="block")
-    assert product_types(model, x) == ["float32", "float32", "float16", "float16"]
-    _, thin, part, plain, _, total = tf_mixed.autocast_summary(model).splitlines()
-    assert "only 3 terms" in thin and "keep_float32" in part and "?x16 by 16x16  float16" in plain
-    assert total.startswith("2 of 4 products run in float16")
 
 
 def test_a_sample_finds_a_product_that_needs_its_digits():
@@ -214,6 +145,49 @@ def test_mistakes_are_named_and_change_nothing():
         tf_mixed.autocast(simple)
     with pytest.raises(ValueError, match="has the policy 'mixed_float16'"):
         tf_mixed.autocast(tools.build(simple)[0])
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, np.float16, np.dtype("float16"), tf.bfloat16])
+def test_a_type_serves_as_its_name(dtype):
+    model, name = tf_mixed.autocast(simple()[0], X, dtype), tf.as_dtype(dtype).name
+    assert f"3 of 3 products run in {name}" in tf_mixed.autocast_summary(model)
+    assert set(product_types(model, X)) == {name}
+
+
+@pytest.mark.parametrize("before", [None, "bfloat16"])
+def test_a_sample_that_does_not_fit_changes_nothing(before):
+    """This model has no declared input, and so refuses the sample only once it runs."""
+
+    class Undeclared(keras.Model):
+        def call(self, x):
+            return x @ models.normal(16, 16)
+
+    model = Undeclared()
+    model.compile("sgd", "mse")
+    loss = (tf_mixed.autocast(model, dtype=before) if before else model).evaluate(X, X, verbose=0)
+    traced, table = model.test_function, tf_mixed.autocast_summary(model)
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError)):
+        tf_mixed.autocast(model, X[:, :5])
+    assert (model.test_function, tf_mixed.autocast_summary(model)) == (traced, table)
+    assert product_types(model, X) == [before or "float32"]
+    assert model.evaluate(X, X, verbose=0) == loss
+
+
+@pytest.mark.parametrize(("wrap", "xla"), [(lambda inner: inner, True), (tools.Adaptive, False)])
+def test_nothing_stays_of_a_model_that_is_dropped(wrap, xla):
+    def trained():
+        model, x = chain(models.normal(2, 4, 4, 4), layers.Conv2D(4, 2), layers.MaxPooling2D())
+        tf_mixed.autocast(model, x).compile(wrap(keras.optimizers.SGD()), "mse", jit_compile=xla)
+        model.fit(x, x[:, :1, :1], verbose=0)
+        return list(map(weakref.ref, [model, model.layers[1], model.weights[0].value]))
+
+    def graphs():
+        gc.collect()
+        return sum(isinstance(item, tf.Graph) for item in gc.get_objects())
+
+    trained()  # TensorFlow keeps a few graphs of its own from the first use
+    before, references = graphs(), trained()
+    assert graphs() <= before and [reference() for reference in references] == [None] * 3
 
 
 def test_files_open_in_plain_keras_and_back(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import tools
-from tf_mixed.casting import operands, products
+from tf_mixed.casting import axes, operands, products
 
 PRODUCTS = [
     (tf.matmul, (5, 64), (64, 3)),
@@ -25,12 +25,22 @@ PRODUCTS = [
     (functools.partial(tf.nn.conv2d, strides=2, padding="SAME"), (3, 6, 6, 4), (3, 3, 4, 5)),
     (lambda x, k: tf.nn.depthwise_conv2d(x, k, [1] * 4, "VALID"), (3, 6, 6, 4), (3, 3, 4, 2)),
     (lambda x, k: tf.nn.conv2d_transpose(x, k, (3, 6, 6, 5), 2), (3, 3, 3, 4), (3, 3, 5, 4)),
+    (functools.partial(tf.nn.conv2d, strides=1, padding="SAME"), (3, 4, 4, 8), (1, 1, 8, 5)),
+    (lambda x, k: tf.nn.depthwise_conv2d(x, k, [1] * 4, "SAME"), (3, 4, 4, 4), (3, 3, 4, 1)),
+    (lambda x, k: tf.nn.conv3d(x, k, [1] * 5, "VALID"), (2, 3, 3, 3, 4), (2, 2, 2, 4, 3)),
+    (functools.partial(tf.einsum, "tbd,bde->ebt"), (3, 4, 8), (4, 8, 5)),
 ]
 # Sums of thousands of terms.
 LONG = [
     (tf.matmul, (4096, 16), (16, 1)),
     (functools.partial(tf.einsum, "ab,ab->a"), (2, 4096), (2, 4096)),
     (lambda x, k: tf.nn.depthwise_conv2d(x, k, [1] * 4, "SAME"), (2, 64, 64, 2), (3, 3, 2, 1)),
+]
+# On a CPU, only XLA runs these: a convolution in groups, and some with the channels first.
+BY_XLA = [
+    (functools.partial(tf.nn.conv2d, strides=1, padding="SAME"), (3, 4, 4, 8), (2, 2, 4, 6)),
+    (lambda x, k: tf.nn.conv2d(x, k, 1, "VALID", "NCHW"), (3, 4, 5, 5), (2, 2, 4, 6)),
+    (lambda x, k: tf.nn.conv2d(x, k, 1, "VALID", "NCHW"), (3, 4, 5, 5), (1, 1, 4, 6)),
 ]
 EXPONENT = st.integers(-30, 30)
 
@@ -50,6 +60,10 @@ def in_float16(function, *tensors):
         return with_gradients(function, *tensors)
 
 
+COMPILED = tf.function(in_float16, jit_compile=True, autograph=False)
+BY_XLA_IN_FLOAT32 = tf.function(with_gradients, jit_compile=True, autograph=False)
+
+
 def error(run, product, exponents, kind, seed):
     """Equal entries make a product as large as its operands' norms allow."""
     (function, *shapes), random = product, np.random.default_rng(seed)
@@ -60,9 +74,10 @@ def error(run, product, exponents, kind, seed):
         return tf.constant(values * 2.0**exponent, tf.float32)
 
     pair = list(map(draw, shapes, exponents))
-    tensors = [*pair, draw(function(*pair).shape, exponents[2])]
-    exact = with_gradients(function, *tensors)
-    sizes = with_gradients(function, *map(tf.abs, tensors))
+    in_float32 = BY_XLA_IN_FLOAT32 if product in BY_XLA else with_gradients
+    tensors = [*pair, draw(in_float32(function, *pair, None)[0].shape, exponents[2])]
+    exact = in_float32(function, *tensors)
+    sizes = in_float32(function, *map(tf.abs, tensors))
     # Against the sum of the terms' magnitudes, since a sum may cancel.
     shifted = [f - e + s for f, e, s in zip(run(function, *tensors), exact, sizes, strict=True)]
     return tools.worst_error(shifted, sizes)
@@ -79,15 +94,10 @@ def test_a_product_is_within_float16_s_rounding(product, exponents, kind, seed):
     assert error(in_float16, product, exponents, kind, seed) < 3e-3
 
 
-COMPILED = tf.function(in_float16, jit_compile=True, autograph=False)
-# Its examples are measured row by row.
-IN_ROWS = (tf.matmul, (2, 130, 128), (128, 4))
-
-
 @pytest.mark.slow
 @settings(max_examples=200)
 @given(
-    st.sampled_from([*PRODUCTS, *LONG, IN_ROWS]),
+    st.sampled_from(PRODUCTS + LONG + BY_XLA),
     st.tuples(EXPONENT, EXPONENT, EXPONENT),
     KINDS,
     st.integers(0, 1000),
@@ -97,9 +107,16 @@ def test_the_same_under_xla(product, exponents, kind, seed):
 
 
 @pytest.mark.parametrize("mode", ["eager", "xla"])
-def test_a_unit_keeps_the_norm_between_its_bound_and_half_of_it(mode):
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_scale_keeps_a_vector_s_norm_between_its_bound_and_half_of_it(mode, index):
+    """The norm is the largest magnitude for the first operand, and their sum for the second."""
     sizes = np.float32(np.outer(2.0 ** np.arange(-100, 101, 20), np.linspace(1, 2, 97)).ravel())
-    wide = tf.constant(np.outer(sizes, [0.6, -0.8]), tf.float32)
-    unit = tools.in_mode(mode, lambda x: operands.narrowed(x, 7.9, sliced=True).unit)(wide).numpy()
-    assert set(np.frexp(unit)[0]) == {0.5}
-    assert min(sizes / unit) / 2**7.9 > 0.499 and max(sizes / unit) / 2**7.9 < 1.001
+    wide = tf.constant(np.outer(sizes, [0.25, -0.75] if index else [0.5, -1]), tf.float32)
+
+    def narrowed(wide):
+        operand = operands.narrowed(wide, axes.Axes("ik", "jk", "ij"), index)
+        return operand.inverse_scale[:, 0], operand.log2_bound
+
+    inverse_scale, log2_bound = map(np.asarray, tools.in_mode(mode, narrowed)(wide))
+    shares = sizes / inverse_scale / 2.0**log2_bound
+    assert set(np.frexp(inverse_scale)[0]) == {0.5} and 0.499 < min(shares) < max(shares) < 1.001

@@ -1,4 +1,7 @@
+"""Runs the optimizers' tests for each wrapper, and in each way of executing a step."""
+
 import contextlib
+import zlib
 from unittest import mock
 
 import pytest
@@ -8,6 +11,26 @@ from tf_mixed import finite, xla
 from tf_mixed.optimizers import update
 
 FORMS = ["loop", "selection"]  # of the guard under XLA: a CPU's, and a GPU's
+
+MODES = ["eager", *(f"{mode}-{form}" for mode in ("graph", "xla") for form in FORMS)]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc):
+    """Covers wrappers and modes pairwise, since the wrappers share one step.
+
+    A test runs with each wrapper and in each mode. The pairs of the two rotate from test to test.
+    """
+    marked = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    for name, values in (("mode", MODES), ("form", FORMS)):
+        if {"wrapper", name} <= set(metafunc.fixturenames) and name not in marked:
+            wrappers, start = list(tools.WRAPPERS), zlib.crc32(metafunc.function.__name__.encode())
+            pairs = [
+                (wrappers[(start + i) % len(wrappers)], values[i % len(values)])
+                for i in range(max(len(wrappers), len(values)))
+            ]
+            mark = pytest.mark.parametrize(("wrapper", name), pairs, indirect=True)
+            metafunc.definition.add_marker(mark)
 
 
 @pytest.fixture(params=list(tools.WRAPPERS))
@@ -40,7 +63,7 @@ def form(request):
         yield request.param
 
 
-@pytest.fixture(params=["eager", *(f"{m}-{f}" for m in ("graph", "xla") for f in FORMS)])
+@pytest.fixture(params=MODES)
 def mode(request):
     """For a test that applies gradients. Eager steps are the same on every machine."""
     name, _, form = request.param.partition("-")

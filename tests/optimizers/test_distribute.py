@@ -36,7 +36,11 @@ def test_mirrored_replicas_equal_one_device(mirrored, wrapper, inner_settings):
     )
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("wrapper", "compiled"),
+    [("adaptive", True), ("dynamic", False), ("fixed", True)],
+    indirect=["wrapper"],
+)
 @pytest.mark.parametrize(
     ("gradients", "clip", "expected"),
     [

@@ -143,7 +143,17 @@ def test_the_loss_is_scaled_in_float32_before_build(wrapper, mode):
 
 
 # In a plain graph, sparse gradients take a conditional on every machine.
-@pytest.mark.parametrize("mode", ["eager", "graph", "xla-loop", "xla-selection"], indirect=True)
+@pytest.mark.parametrize(
+    ("wrapper", "mode"),
+    [
+        ("fixed", "eager"),
+        ("adaptive", "graph"),
+        ("dynamic", "graph"),
+        ("dynamic", "xla-loop"),
+        ("adaptive", "xla-selection"),
+    ],
+    indirect=True,
+)
 def test_sparse_missing_and_overwriting_gradients(wrapper, mode):
     class SparseOnly(SGD):
         def update_step(self, gradient, variable, learning_rate):

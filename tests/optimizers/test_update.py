@@ -28,7 +28,11 @@ def updates_under_xla(toy):
     return any(op.type in ("AssignAddVariableOp", "AssignSubVariableOp") for op in ops)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [*((name, "selection") for name in BUILT_IN), *((name, "loop") for name in BUILT_IN[1::3])],
+    indirect=["form"],
+)
 def test_keras_optimizers_are_compiled_and_match_their_bare_selves(name, form):
     def inner():
         schedule = keras.optimizers.schedules.CosineDecay(

@@ -71,6 +71,8 @@ class Handler(NamedTuple):
     multiply: Callable[[Call], tf.Tensor]  # stands in for each float32 product
     # Learns of every other product, by its op and its operands, once that has run.
     note: Callable[[str, Sequence[tf.Tensor]], None] = lambda *_: None
+    # Learns of each traced function that is called, as `internals.after_function_calls` says.
+    note_function: Callable[[tf.Graph, bool], None] = lambda *_: None
 
 
 _HANDLER = contextvars.ContextVar[Handler | None]("handler", default=None)
@@ -95,9 +97,25 @@ def divert_op(op: tf.Operation) -> tf.Tensor | None:
     return handler.multiply(call) if _is_in_float32(call := Call.of(op)) else None
 
 
+def products_in(graph: tf.Graph) -> Iterator[tuple[str, list[tf.Tensor]]]:
+    """The type and the operands of each, at any depth."""
+    for op in linearity.nested_ops(graph.get_operations()):
+        if op.type in OPAQUE_PRODUCTS:
+            names = [argument.name for argument in op.op_def.input_arg]
+            yield op.type, [op.inputs[names.index(name)] for name in OPAQUE_PRODUCTS[op.type]]
+        elif op.type in linearity.PRODUCTS and len(op.inputs) > 1:
+            yield op.type, Call.of(op).operands
+
+
+def _note_function(graph: tf.Graph, is_frozen: bool) -> None:
+    if (handler := _HANDLER.get()) is not None:
+        handler.note_function(graph, is_frozen)
+
+
 @functools.cache
 def _originals() -> dict[str, Callable[..., tf.Tensor]]:
     """Wraps the functions when it is first called."""
+    internals.after_function_calls(_note_function)
     wrappers = dict.fromkeys(linearity.PRODUCTS, _divert) | dict.fromkeys(OPAQUE_PRODUCTS, _note)
     return {
         op_type: internals.wrap_op_function(op_type, functools.partial(_wrapped, op_type, handle))

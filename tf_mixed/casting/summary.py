@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, final
 
@@ -23,22 +24,31 @@ class Product(NamedTuple):
 
 @final
 class Log:
-    """One layer's products, from the latest call of a model in which it ran as many as ever.
-
-    A call that shows fewer may have reused the trace of a `tf.function`.
-    """
+    """One layer's products, from the latest call of a model in which it ran any."""
 
     def __init__(self) -> None:
         self.products: list[Product] = []
 
     def add(self, product: Product, place_in_loop: Hashable | None) -> None:
         """The body of an eager `tf.while_loop` counts once, as it does in a graph."""
-        # Keras traces a layer once more to build it.
-        if (run := _RUN.get()) is not None and not internals.in_symbolic_scope():
-            run[self][place_in_loop or object()] = product
+        if (run := _RUN.get()) is None:
+            return
+        if (graph := internals.function_graph()) in (None, run.graph):
+            run.products[self][place_in_loop or object()] = product
+        else:
+            _TRACED.setdefault(graph, []).append((self, product))
 
 
-_RUN = contextvars.ContextVar[dict[Log, dict[Hashable, Product]] | None]("run", default=None)
+class _Run(NamedTuple):
+    """One call of a model."""
+
+    graph: tf.Graph | None
+    products: dict[Log, dict[Hashable, Product]]
+
+
+_RUN = contextvars.ContextVar[_Run | None]("run", default=None)
+# The products of each `tf.function` inside a model. They count whenever its trace is called.
+_TRACED = weakref.WeakKeyDictionary[tf.Graph, list[tuple[Log, Product]]]()
 
 
 @contextlib.contextmanager
@@ -47,15 +57,21 @@ def within_call() -> Iterator[None]:
     if _RUN.get() is not None:
         yield
         return
-    run: dict[Log, dict[Hashable, Product]] = collections.defaultdict(dict)
+    run = _Run(internals.function_graph(), collections.defaultdict(dict))
     token = _RUN.set(run)
     try:
         yield
     finally:
         _RUN.reset(token)
-    for log, products in run.items():
-        if len(products) >= len(log.products):
-            log.products = list(products.values())
+    for log, products in run.products.items():
+        log.products = list(products.values())
+
+
+def add_traced(graph: tf.Graph, place_in_loop: Hashable | None) -> bool:
+    """Counts the products of a function that is called, and says whether any were noted."""
+    for number, (log, product) in enumerate(traced := _TRACED.get(graph, [])):
+        log.add(product, place_in_loop and (place_in_loop, number))
+    return bool(traced)
 
 
 def shapes(op_type: str, operands: Sequence[tf.Tensor]) -> str:

@@ -46,8 +46,9 @@ class Switch:
             yield
             return
         key = (self.key, Switch.latest_key, _HELD.get())
+        handler = calls.Handler(self._multiply, self._note, self._note_function)
         with (
-            calls.handled_by(calls.Handler(self._multiply, self._note), key),
+            calls.handled_by(handler, key),
             pooling.fused(self.dtype != "float32"),
             summary.within_call(),
         ):
@@ -73,20 +74,35 @@ class Switch:
     def _note(self, op_type: str, operands: Sequence[tf.Tensor]) -> None:
         if self.key in _HELD.get() or (caller := internals.caller()).is_transformation:
             return
-        dtype = next((t.dtype for t in operands if t.dtype != tf.variant), tf.float32)
-        reason = "its operands are not float32"
-        if op_type.startswith("CudnnRNN"):
-            reason = "it is cuDNN's fused op, which `use_cudnn=False` avoids"
-        elif dtype == tf.float32:
-            reason = "it is a fused or sparse op"
-        backward = "none" if dtype.is_integer else dtype.name
-        shapes = summary.shapes(op_type, operands)
-        self._add(Product(op_type, shapes, dtype.name, backward, self.reason or reason), caller)
+        self._add(_as_it_is(op_type, operands, self.reason), caller)
+
+    def _note_function(self, graph: tf.Graph, is_frozen: bool) -> None:
+        caller = internals.caller()
+        if summary.add_traced(graph, caller.place_in_loop) or not is_frozen:
+            return
+        reason = self.reason or "it is in a function that was loaded or traced before"
+        for number, (op_type, operands) in enumerate(calls.products_in(graph)):
+            place = caller.place_in_loop and (caller.place_in_loop, number)
+            self._add(_as_it_is(op_type, operands, reason), caller._replace(place_in_loop=place))
 
     def _add(self, product: Product, caller: internals.Caller) -> None:
         if caller.has_custom_gradient:
             product = product._replace(backward="custom, not autocast")
         self.log.add(product, caller.place_in_loop)
+
+
+def _as_it_is(op_type: str, operands: Sequence[tf.Tensor], reason: str) -> Product:
+    """A product that `autocast` cannot change. Without a `reason`, its op or its type is why."""
+    dtype = next((t.dtype for t in operands if t.dtype != tf.variant), tf.float32)
+    cause = "its operands are not float32"
+    if op_type.startswith("CudnnRNN"):
+        cause = "it is cuDNN's fused op, which `use_cudnn=False` avoids"
+    elif dtype == tf.float32:
+        cause = "it is a fused or sparse op"
+    backward = "none" if dtype.is_integer else dtype.name
+    return Product(
+        op_type, summary.shapes(op_type, operands), dtype.name, backward, reason or cause
+    )
 
 
 class _Method:

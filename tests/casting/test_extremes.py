@@ -1,0 +1,124 @@
+"""An entry that is huge or not finite reaches only the results that it reaches in float32."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import layers, ops
+
+import tf_mixed
+from tests import models, tools
+from tests.casting import cases
+from tests.casting.cases import Custom, chain, dense
+from tests.casting.test_products import COMPILED, PRODUCTS, in_float16, with_gradients
+
+X = models.normal(8, cases.WIDTH)
+KERNEL = models.normal(16, 16)
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture(params=["eager", "graph", "xla"])
+def cast(request):
+    """Runs a layer under `autocast`."""
+    return lambda layer, x: tools.in_mode(request.param, tf_mixed.autocast(layer))(x).numpy()
+
+
+@pytest.mark.parametrize("factor", [1e-30, 1e-3, 1e3, 1e25])
+def test_inputs_unlike_the_sample_and_an_outlier_among_them(factor):
+    parts = (layers.Dense(16, "relu", use_bias=False) for _ in range(2))
+    model = keras.Sequential([keras.Input((16,)), *parts])
+    x = X * np.float32([[factor]] * 7 + [[1]])
+    exact = model(x)
+    found = tf_mixed.autocast(model, sample=X).predict(x, verbose=0)
+    assert tools.worst_error(list(found), list(exact)) < 0.005
+
+
+def test_an_outlier_harms_no_other_example_wherever_the_examples_stand(cast):
+    def products(_, x):
+        columns, steps = ops.transpose(x), ops.reshape(x, (4, 2, 16))
+        return ops.stack(
+            [
+                ops.transpose(ops.matmul(KERNEL, columns)),
+                tf.matmul(columns, KERNEL, transpose_a=True),
+                ops.einsum("ed,bd->be", KERNEL, x),
+                ops.reshape(ops.einsum("tbd,de->tbe", steps, KERNEL), (8, 16)),
+            ],
+            axis=1,
+        )
+
+    layer, x = Custom(products), X * np.float32([[1e12]] + [[1]] * 7)
+    exact = np.reshape(layer(x), (-1, 16))
+    assert tools.worst_error(list(cast(layer, x).reshape(-1, 16)), list(exact)) < 0.005
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_padding_that_is_not_finite_spares_the_steps_before_it(cast, bad):
+    layer, x = layers.Conv1D(8, 3, padding="causal"), models.normal(2, 8, 4)
+    x[:, -2:] = bad
+    exact, found = layer(x), cast(layer, x)
+    assert tools.worst_error([found[:, :-2]], [exact[:, :-2]]) < 0.005
+    assert not np.isfinite(found[:, -2:]).any()
+
+
+@pytest.mark.parametrize("make", [lambda: layers.Conv1D(16, 1), lambda: layers.Dense(16)])
+def test_padding_of_minus_1e9_spares_the_real_steps(cast, make):
+    layer, x = make(), models.normal(2, 8, 8)
+    x[:, 5:] = -1e9
+    exact = layer(x)
+    assert tools.worst_error([cast(layer, x)[:, :5]], [exact[:, :5]]) < 0.005
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+def test_the_ends_of_float32_s_range(mode):
+    def answers(x, kernel, upstream):
+        with tf.GradientTape() as tape:
+            tape.watch([x, kernel])
+            y = layer((x, kernel))
+        return [y, *tape.gradient(y, [x, kernel], upstream)]
+
+    layer = tf_mixed.autocast(layers.Lambda(lambda pair: pair[0] @ pair[1]))
+    function = tools.in_mode(mode, answers)
+    for sizes in [(1e-35, 1, 1), (1, 1e-35, 1), (1, 1, 1e-35), (1e-35, 1e35, 1), (1e36, 1, 1e-30)]:
+        x, kernel, upstream = (a * size for a, size in zip((X, KERNEL, X), sizes, strict=True))
+        x64, kernel64, upstream64 = map(np.float64, (x, kernel, upstream))
+        exact = [x64 @ kernel64, upstream64 @ kernel64.T, x64.T @ upstream64]
+        found = function(*(tf.constant(a, tf.float32) for a in (x, kernel, upstream)))
+        assert tools.worst_error(found, exact) < 0.005, sizes
+
+
+def spread(run, product, place, bad, seed):
+    """The error where float32 is finite, once one entry of an operand or a gradient is `bad`."""
+    (function, *shapes), random = product, np.random.default_rng(seed)
+    arrays = [np.float32(random.uniform(1, 2, shape)) for shape in shapes]
+    arrays.append(np.array(random.uniform(1, 2, function(*arrays).shape), "float32"))
+    arrays[place].flat[random.integers(arrays[place].size)] = bad
+    tensors = list(map(tf.constant, arrays))
+    found, exact = (list(map(np.asarray, f(function, *tensors))) for f in (run, with_gradients))
+    assert not all(np.isfinite(e).all() for e in exact)
+    for f, e in zip(found, exact, strict=True):
+        np.testing.assert_array_equal(np.isfinite(f), np.isfinite(e))
+    return tools.worst_error(*([a[np.isfinite(a)] for a in arrays] for arrays in (found, exact)))
+
+
+SPREAD = (st.integers(0, 2), st.sampled_from([np.nan, np.inf, -np.inf]), st.integers(0, 1000))
+
+
+@settings(max_examples=120)
+@given(st.sampled_from(PRODUCTS), *SPREAD)
+def test_what_is_not_finite_spreads_as_in_float32(product, place, bad, seed):
+    assert spread(in_float16, product, place, bad, seed) < 3e-3
+
+
+@settings(max_examples=40)
+@given(st.sampled_from([PRODUCTS[0], PRODUCTS[6]]), *SPREAD)
+def test_the_same_under_xla(product, place, bad, seed):
+    assert spread(COMPILED, product, place, bad, seed) < 3e-3
+
+
+def test_zeros_and_an_empty_batch():
+    model = tf_mixed.autocast(chain(X, dense("first", "tanh"), dense("second", "relu"))[0])
+    assert model(X[:0]).shape == (0, 4)
+    _, _, *gradients = cases.answers(model, 0 * X)
+    assert not np.any(gradients[0]) and np.any(gradients[-1]) and tf_mixed.all_finite(gradients)
