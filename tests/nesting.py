@@ -218,6 +218,8 @@ def reference(case):
         exact = step(tf.constant(1.0))
     except Exception as error:
         raise Unsupported(f"{case}: {error}") from error
+    if not any(map(np.any, exact[1:])):
+        raise Unsupported(f"{case}: TensorFlow loses the gradients in float32 too.")
     for weight in weights:
         weight.assign(np.float32(np.float16(weight.numpy())))
     return exact, tools.worst_error(step(tf.constant(1.0)), exact)
@@ -277,7 +279,7 @@ def outcomes(case):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    tf.get_logger().setLevel("ERROR")
+    tf.get_logger().setLevel("FATAL")
     for seed in range(*map(int, sys.argv[1:])):
         print(seed, case_of(seed), end=": ", flush=True)
         print(*outcomes(case_of(seed)), sep=", ", flush=True)

@@ -182,14 +182,15 @@ def override_vectorization(
     converters, create_op = pfor._pfor_converter_registry, pfor._create_op
     convert_identity = converters["IdentityN"]
 
-    def convert_annotated(given: Any) -> list[Any]:
-        outputs = convert_identity(given)
+    # The other outputs of an `IdentityN` bypass it, or their gradients would reach the old result.
+    def convert_annotated(given: Any) -> Any:
         first = convert(given.op, functools.partial(_vectorize, given))
-        return [outputs[0] if first is None else first, *outputs[1:]]
+        return convert_identity(given) if first is None else [first, *given.inputs[1:]]
 
     def create_replaced(*args: Any, **kwargs: Any) -> Any:
         first = replace(op := create_op(*args, **kwargs))
-        return op if first is None else types.SimpleNamespace(outputs=[first, *op.outputs[1:]])
+        others = op.inputs[1:] if op.type == "IdentityN" else op.outputs[1:]
+        return op if first is None else types.SimpleNamespace(outputs=[first, *others])
 
     def convert_elementwise(given: Any) -> list[Any]:
         tensors, dtypes = [x.t for x in given.inputs], [t.dtype for t in given.outputs]

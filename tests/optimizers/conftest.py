@@ -4,6 +4,7 @@ import contextlib
 import zlib
 from unittest import mock
 
+import keras
 import pytest
 
 from tests import tools
@@ -21,7 +22,8 @@ def pytest_generate_tests(metafunc):
 
     A test runs with each wrapper and in each mode. The pairs of the two rotate from test to test.
     """
-    marked = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    marks = metafunc.definition.iter_markers("parametrize")
+    marked = keras.tree.flatten([mark.args[0] for mark in marks])
     for name, values in (("mode", MODES), ("form", FORMS)):
         if {"wrapper", name} <= set(metafunc.fixturenames) and name not in marked:
             wrappers, start = list(tools.WRAPPERS), zlib.crc32(metafunc.function.__name__.encode())
