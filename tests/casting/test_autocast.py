@@ -82,6 +82,15 @@ def test_numerical_routines_keep_their_digits(routine):
     assert "a step of a solver" in tf_mixed.autocast_summary(layer)
 
 
+@pytest.mark.parametrize(("mode", "dtype"), [("graph", "float32"), ("xla", "float16")])
+def test_a_product_with_seven_axes(mode, dtype):
+    other = models.normal(2, 2, 2, 4)
+    layer = Custom(lambda _, x: tf.einsum("acegk,bdfk->abcdefg", x, other))
+    exact = layer(x := models.normal(2, 2, 2, 2, 4))
+    assert tools.worst_error([tools.in_mode(mode, tf_mixed.autocast(layer))(x)], [exact]) < 0.005
+    assert f"{dtype}  {dtype}" in tf_mixed.autocast_summary(layer)
+
+
 def test_a_call_that_is_a_function_keeps_autograph():
     class Branching(keras.Layer):
         @tf.function

@@ -226,7 +226,7 @@ class _Emitter:
                 )
             elif value.is_float16:
                 tensor = casts.widened_activation(tensor)
-            elif value.kind is Kind.ZERO and self.wide_lists and _holds_float16(value):
+            elif value.kind is Kind.ZERO and self.wide_lists and _holds_float16(value, tensor):
                 tensor = casts.zero_list(tensor, tf.float32)
             self.widened[value] = tensor
         return self.widened[value]
@@ -239,5 +239,6 @@ class _Emitter:
         return tf.cast(self._wide(value), value.tensor.dtype)
 
 
-def _holds_float16(value: Value) -> bool:
-    return bool(internals.element_dtype(value.tensor) == tf.float16)
+def _holds_float16(value: Value, copy: tf.Tensor) -> bool:
+    """TensorFlow may know the type of a list's elements for only one of the two."""
+    return tf.float16 in map(internals.element_dtype, (value.tensor, copy))

@@ -21,6 +21,7 @@ from tf_mixed.casting.operands import Operand
 # With fewer, a product combines coordinates, or positions and frequencies. Those need their
 # digits, and tensor cores would gain nothing.
 FEWEST_TERMS = 4
+_MOST_AXES = 5  # with more, TensorFlow's own kernels may refuse to broadcast the scales
 _DEPTHWISE_GRADIENT = "DepthwiseConv2dNativeBackpropFilter"
 _LOST_GRADIENT = (
     "TensorFlow has dropped the gradient of a float16 product of tf_mixed's `autocast`. If the "
@@ -38,6 +39,8 @@ def why_wide(call: Call, has_state: bool) -> str:
     `has_state` says whether its layer has weights that it updates itself.
     """
     if (axes := _narrow_axes(call)) is None:
+        if (found := labelling.of(call)) and _has_too_many_axes(found):
+            return f"without XLA, it has over {_MOST_AXES} axes"
         is_known = all(operand.shape.rank is not None for operand in call.operands)
         return "it is no product of matrices" if is_known else "an operand's rank is unknown"
     if (terms := labelling.terms(call, axes)) is not None and terms < FEWEST_TERMS:
@@ -54,11 +57,16 @@ def has_wide_gradient(call: Call) -> bool:
 
 def _narrow_axes(call: Call) -> Axes | None:
     """None also where TensorFlow's kernel would sum in float16, and so lose digits in long sums."""
-    axes = labelling.of(call)
-    if call.op_type == "Einsum" and axes and set(axes.first) == set(axes.second):
+    if (axes := labelling.of(call)) is None or _has_too_many_axes(axes):
+        return None
+    if call.op_type == "Einsum" and set(axes.first) == set(axes.second):
         return None
     is_compiled = internals.will_be_compiled()
     return None if call.op_type == _DEPTHWISE_GRADIENT and not is_compiled else axes
+
+
+def _has_too_many_axes(axes: Axes) -> bool:
+    return max(map(len, axes)) > _MOST_AXES and not internals.will_be_compiled()
 
 
 def all_in(dtype: tf.DType, known: Known = ()) -> contextlib.AbstractContextManager[None]:
