@@ -18,9 +18,7 @@ collect_ignore = ["tests/horovod/elastic_job.py"]  # a script, which runs when i
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
-# Unlike a short process, this one must free old graphs now and then.
-gc.freeze()
-gc.set_threshold(100_000)
+gc.disable()  # `fresh_keras` collects once for each test
 # Each op of a graph records the Python stack. Under pytest's deep one, that slows tracing.
 _ANY_STACK = tf_stack.extract_stack()
 tf_stack.extract_stack = lambda stacklevel=1: _ANY_STACK
@@ -33,6 +31,9 @@ def fresh_keras():
     keras.backend.clear_session(free_memory=False)
     keras.mixed_precision.set_global_policy("float32")
     keras.utils.set_random_seed(0)
+    # What outlives a test is never scanned again, since a scan of all that takes seconds.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
