@@ -12,7 +12,7 @@ import tf_mixed
 from tests import models, tools
 from tests.casting import cases
 from tests.casting.cases import Custom, chain, dense
-from tests.casting.test_products import COMPILED, PRODUCTS, in_float16, with_gradients
+from tests.casting.test_products import COMPILED, PRODUCTS, in_float16, with_gradients, with_weights
 
 X = models.normal(8, cases.WIDTH)
 KERNEL = models.normal(16, 16)
@@ -36,17 +36,19 @@ def test_inputs_unlike_the_sample_and_an_outlier_among_them(factor):
 
 
 def test_an_outlier_harms_no_other_example_wherever_the_examples_stand(cast):
+    variable = tf.Variable(KERNEL)
+
     def products(_, x):
         columns, steps = ops.transpose(x), ops.reshape(x, (4, 2, 16))
-        return ops.stack(
-            [
-                ops.transpose(ops.matmul(KERNEL, columns)),
-                tf.matmul(columns, KERNEL, transpose_a=True),
-                ops.einsum("ed,bd->be", KERNEL, x),
-                ops.reshape(ops.einsum("tbd,de->tbe", steps, KERNEL), (8, 16)),
-            ],
-            axis=1,
-        )
+        results = [
+            ops.transpose(ops.matmul(KERNEL, columns)),
+            ops.transpose(ops.matmul(variable, columns)),
+            tf.matmul(columns, variable, transpose_a=True),
+            ops.einsum("ed,bd->be", variable, x),
+            ops.reshape(ops.einsum("tbd,de->tbe", steps, variable), (8, 16)),
+            tf.einsum("ebd,edf->ebf", tf.stack([x, -x]), tf.stack([variable] * 2))[0],
+        ]
+        return ops.stack(results, axis=1)
 
     layer, x = Custom(products), X * np.float32([[1e12]] + [[1]] * 7)
     exact = np.reshape(layer(x), (-1, 16))
@@ -62,24 +64,45 @@ def test_padding_that_is_not_finite_spares_the_steps_before_it(cast, bad):
     assert not np.isfinite(found[:, -2:]).any()
 
 
-@pytest.mark.parametrize("make", [lambda: layers.Conv1D(16, 1), lambda: layers.Dense(16)])
-def test_padding_of_minus_1e9_spares_the_real_steps(cast, make):
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+@pytest.mark.parametrize(
+    "make", [lambda: layers.Conv1D(16, 1), lambda: layers.EinsumDense("abc,cde->abde", (8, 2, 4))]
+)
+def test_padding_of_minus_1e9_spares_the_real_steps_and_the_gradients(make, mode):
+    def answers(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            real = layer(x)[:, :5]
+            loss = tf.reduce_sum(real**2)
+        return [real, *tape.gradient(loss, [x, *layer.weights])]
+
     layer, x = make(), models.normal(2, 8, 8)
     x[:, 5:] = -1e9
+    exact = answers(tf.constant(x))
+    tf_mixed.autocast(layer)
+    assert 0 < tools.worst_error(tools.in_mode(mode, answers)(tf.constant(x)), exact) < 0.005
+
+
+def test_padding_spares_the_products_of_the_real_steps_with_each_other(cast):
+    layer, x = Custom(lambda _, x: tf.matmul(x, x, transpose_b=True)), models.normal(2, 8, 8)
+    x[:, 5:] = -1e9
     exact = layer(x)
-    assert tools.worst_error([cast(layer, x)[:, :5]], [exact[:, :5]]) < 0.005
+    assert tools.worst_error([cast(layer, x)[:, :5, :5]], [exact[:, :5, :5]]) < 0.005
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
-def test_the_ends_of_float32_s_range(mode):
+@pytest.mark.parametrize(
+    ("mode", "is_weight"), [("eager", False), ("graph", True), ("xla", False), ("xla", True)]
+)
+def test_the_ends_of_float32_s_range(mode, is_weight):
     def answers(x, kernel, upstream):
+        kernel = variable.assign(kernel).read_value() if is_weight else kernel
         with tf.GradientTape() as tape:
             tape.watch([x, kernel])
             y = layer((x, kernel))
         return [y, *tape.gradient(y, [x, kernel], upstream)]
 
     layer = tf_mixed.autocast(layers.Lambda(lambda pair: pair[0] @ pair[1]))
-    function = tools.in_mode(mode, answers)
+    function, variable = tools.in_mode(mode, answers), tf.Variable(KERNEL)
     for sizes in [(1e-35, 1, 1), (1, 1e-35, 1), (1, 1, 1e-35), (1e-35, 1e35, 1), (1e36, 1, 1e-30)]:
         x, kernel, upstream = (a * size for a, size in zip((X, KERNEL, X), sizes, strict=True))
         x64, kernel64, upstream64 = map(np.float64, (x, kernel, upstream))
@@ -112,7 +135,13 @@ def test_what_is_not_finite_spreads_as_in_float32(product, place, bad, seed):
 
 
 @settings(max_examples=40)
-@given(st.sampled_from([PRODUCTS[0], PRODUCTS[6]]), *SPREAD)
+@given(st.sampled_from(PRODUCTS), *SPREAD)
+def test_the_same_on_weights(product, place, bad, seed):
+    assert spread(with_weights, product, place, bad, seed) < 3e-3
+
+
+@settings(max_examples=40)
+@given(st.sampled_from([PRODUCTS[0], PRODUCTS[7]]), *SPREAD)
 def test_the_same_under_xla(product, place, bad, seed):
     assert spread(COMPILED, product, place, bad, seed) < 3e-3
 

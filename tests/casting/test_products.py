@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import tools
-from tf_mixed.casting import axes, operands, products
+from tf_mixed.casting import operands, products
 
 PRODUCTS = [
     (tf.matmul, (5, 64), (64, 3)),
@@ -17,6 +17,7 @@ PRODUCTS = [
     (functools.partial(tf.matmul, transpose_b=True), (4, 5, 16), (4, 3, 16)),
     (tf.matmul, (1, 5, 16), (4, 16, 3)),
     (tf.matmul, (5, 16), (4, 16, 3)),
+    (functools.partial(tf.matmul, transpose_b=True), (4, 5, 16), (3, 16)),
     (tf.matmul, (2, 3, 5, 16), (3, 16, 3)),
     (functools.partial(tf.einsum, "bqhd,bkhd->bhqk"), (3, 4, 2, 8), (3, 5, 2, 8)),
     (functools.partial(tf.einsum, "...d,de->e..."), (3, 4, 8), (8, 5)),
@@ -106,17 +107,32 @@ def test_the_same_under_xla(product, exponents, kind, seed):
     assert error(COMPILED, product, exponents, kind, seed) < 3e-3
 
 
+def with_weights(function, first, second, upstream):
+    """A variable has coarser slices than data, which only a graph can tell apart."""
+    variable = weights_of(second.shape)
+    variable.assign(second)
+    return _ON_WEIGHTS(function, first, variable, upstream)
+
+
+weights_of = functools.cache(lambda shape: tf.Variable(tf.zeros(shape)))
+_ON_WEIGHTS = tf.function(
+    lambda function, first, variable, upstream: in_float16(
+        function, first, variable.read_value(), upstream
+    ),
+    autograph=False,
+)
+
+
+@settings(max_examples=100)
+@given(st.sampled_from(PRODUCTS), st.tuples(*[EXPONENT] * 3), KINDS, st.integers(0, 1000))
+def test_the_same_on_weights(product, exponents, kind, seed):
+    assert error(with_weights, product, exponents, kind, seed) < 3e-3
+
+
 @pytest.mark.parametrize("mode", ["eager", "xla"])
-@pytest.mark.parametrize("index", [0, 1])
-def test_a_scale_keeps_a_vector_s_norm_between_its_bound_and_half_of_it(mode, index):
-    """The norm is the largest magnitude for the first operand, and their sum for the second."""
+def test_a_scale_keeps_the_norm_between_its_bound_and_half_of_it(mode):
     sizes = np.float32(np.outer(2.0 ** np.arange(-100, 101, 20), np.linspace(1, 2, 97)).ravel())
-    wide = tf.constant(np.outer(sizes, [0.25, -0.75] if index else [0.5, -1]), tf.float32)
-
-    def narrowed(wide):
-        operand = operands.narrowed(wide, axes.Axes("ik", "jk", "ij"), index)
-        return operand.inverse_scale[:, 0], operand.log2_bound
-
-    inverse_scale, log2_bound = map(np.asarray, tools.in_mode(mode, narrowed)(wide))
-    shares = sizes / inverse_scale / 2.0**log2_bound
+    wide = tf.constant(np.outer(sizes, [0.6, -0.8]), tf.float32)
+    function = tools.in_mode(mode, lambda x: operands.narrowed(x, [0], 7.9).inverse_scale[:, 0])
+    shares = sizes / (inverse_scale := function(wide).numpy()) / 2**7.9
     assert set(np.frexp(inverse_scale)[0]) == {0.5} and 0.499 < min(shares) < max(shares) < 1.001

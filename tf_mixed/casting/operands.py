@@ -1,10 +1,9 @@
 """Narrows an operand to float16, at powers of two that it is measured for.
 
-An entry of a product is the dot product of two vectors, such as a row and a column. It cannot
-exceed the largest magnitude in one vector times the sum of the magnitudes in the other. So each
-vector is scaled until that largest magnitude is at most 2**a, or that sum at most 2**b, with
-a + b = `LOG2_MAX_PRODUCT`. Then nothing can overflow, whatever the data, and no vector affects a
-result that it has no part in. Nothing is remembered from step to step.
+An operand is cut into slices, such as its rows, and each slice gets a scale. No entry of a product
+exceeds the product of the Euclidean norms of the two slices that it comes from. So if those are
+brought to 2**a and 2**b, with a + b = `LOG2_MAX_PRODUCT`, nothing can overflow, whatever the data.
+No slice affects a result that it has no part in, and nothing is remembered from step to step.
 """
 
 from __future__ import annotations
@@ -20,13 +19,13 @@ from tf_mixed.casting import recompute
 from tf_mixed.casting.axes import Axes, Labels
 from tf_mixed.casting.recompute import Reader
 
-LOG2_MAX_PRODUCT = 15  # float16 ends just below 2**16, and the operands are rounded
-# The first operand is usually the data. It gets the smaller share, because the weight gradient
-# sums over all examples and so needs the larger.
-_LOG2_BOUNDS = (5, LOG2_MAX_PRODUCT - 5)
+LOG2_MAX_PRODUCT = 15.75  # float16 ends just below 2**16, and the operands are rounded
 _ROUNDING = 1.5  # the nearest power of two may lie so many times lower
-# An inverse scale times this is about as large as the entries of its vector, and still finite.
+# An inverse scale times this is about as large as the norm of its slice, and still finite.
 _TO_MAGNITUDE = 16.0
+_ONE_KERNEL = 2**14  # the most entries that XLA sums in one
+_SHORTEST_ROW = 128
+_EXPONENT_ONE, _ALL_BUT_SIGN = 2**23, 2**31 - 1  # in the bits of a float32
 
 
 class Operand(NamedTuple):
@@ -35,16 +34,16 @@ class Operand(NamedTuple):
     narrow: tf.Tensor
     inverse_scale: tf.Tensor  # powers of two, with a length of 1 on all axes but `scale_axes`
     scale_axes: Sequence[int]
-    log2_bound: int  # of the finite entries of `narrow`
+    log2_bound: float  # of the norm of each slice of `narrow`
 
 
-def narrowed(wide: tf.Tensor, axes: Axes, index: int) -> Operand:
-    """The first operand of a product is measured by its maxima, and the second by its sums."""
-    measured = recompute.copy_for(Reader.FORWARD_NORM, wide)
-    kept, summed = axes.kept(index), axes.summed(index) if index else []
-    inverse_scale = _inverse_scale(measured, kept, summed, _LOG2_BOUNDS[index])
-    narrow = _to_float16(recompute.copy_for(Reader.FORWARD_PRODUCT, wide), inverse_scale)
-    return Operand(narrow, inverse_scale, kept, _LOG2_BOUNDS[index])
+def narrowed(
+    wide: tf.Tensor, scale_axes: Sequence[int], log2_bound: float, is_gradient: bool = False
+) -> Operand:
+    norm, product = recompute.OF_GRADIENT if is_gradient else recompute.OF_FORWARD
+    inverse_scale = _inverse_scale(recompute.copy_for(norm, wide), scale_axes, log2_bound)
+    narrow = _to_float16(recompute.copy_for(product, wide), inverse_scale)
+    return Operand(narrow, inverse_scale, scale_axes, log2_bound)
 
 
 def can_absorb(axes: Axes, index: int, other: Operand) -> bool:
@@ -53,19 +52,28 @@ def can_absorb(axes: Axes, index: int, other: Operand) -> bool:
     return all(label is not None and label in axes[index] for label in labels)
 
 
-def narrowed_against(wide: tf.Tensor, axes: Axes, index: int, other: Operand) -> Operand:
-    """For a product whose other operand is narrow already, as in the backward pass.
+def narrowed_against(
+    wide: tf.Tensor, slice_axes: Sequence[int], axes: Axes, index: int, other: Operand
+) -> Operand:
+    """For a gradient, in a product that sums over slices of an operand that is narrow already.
 
-    The product sums over vectors whose scales differ, and those cannot be taken out of the sum.
-    So `wide` absorbs them, and its inverse scale then stands for both operands.
+    Scales that differ cannot be taken out of a sum. So `wide` absorbs them, and its inverse scale
+    then stands for both operands. `slice_axes` cut `wide` at least as finely as `other` is cut.
     """
+    bound = LOG2_MAX_PRODUCT - other.log2_bound
+    # The gradient's other product needs the same norms, and XLA finds them once.
+    own_bound = min(bound, other.log2_bound)
+    own = _inverse_scale(recompute.copy_for(Reader.GRADIENT_NORM, wide), slice_axes, own_bound)
     factor = aligned(other, axes[1 - index], axes[index]) * _TO_MAGNITUDE
-    readers = recompute.GRADIENT_READERS[other.log2_bound == _LOG2_BOUNDS[0]]
-    measured, multiplied = (recompute.copy_for(reader, wide) * factor for reader in readers)
-    kept, bound = axes.kept(index), LOG2_MAX_PRODUCT - other.log2_bound
-    smallest = floats.SMALLEST_SCALE * _TO_MAGNITUDE
-    inverse_scale = _inverse_scale(measured, kept, axes.summed(index), bound, smallest)
-    narrow = _to_float16(multiplied, inverse_scale)
+    terms = own * factor * (_ROUNDING * 2 ** (own_bound - bound))
+    kept = [axis for axis in slice_axes if axis in axes.kept(index)]
+    summed = [axis for axis in slice_axes if axis not in kept]
+    total = tf.reduce_sum(terms + floats.SMALLEST_SCALE * _TO_MAGNITUDE, summed, keepdims=True)
+    if not all(wide.shape[axis] for axis in summed):  # the sum may be empty
+        total = tf.maximum(total, floats.SMALLEST_SCALE * _TO_MAGNITUDE)
+    inverse_scale = floats.nearest_power_of_two(total)
+    copy = recompute.copy_for(Reader.SUMMED_GRADIENT_PRODUCT, wide)
+    narrow = _to_float16(copy * factor, inverse_scale)
     return Operand(narrow, inverse_scale * (1 / _TO_MAGNITUDE), kept, bound)
 
 
@@ -91,31 +99,40 @@ def _to_float16(wide: tf.Tensor, inverse_scale: tf.Tensor) -> tf.Tensor:
     return -tf.cast(-wide / inverse_scale, tf.float16)
 
 
-def _inverse_scale(
-    wide: tf.Tensor,
-    kept: Sequence[int],
-    summed: Sequence[int],
-    log2_bound: int,
-    smallest: float = floats.SMALLEST_SCALE,
-) -> tf.Tensor:
-    """The powers of two that bring a norm of `wide` just below 2**log2_bound.
+def _inverse_scale(wide: tf.Tensor, scale_axes: Sequence[int], log2_bound: float) -> tf.Tensor:
+    """The powers of two that bring the norm of each slice just below 2**log2_bound.
 
-    That norm is the sum along `summed` of the maxima along all axes but those and `kept`. It passes
-    over entries that are not finite. Those stay as they are, and reach what they reach in float32.
+    Entries that are not finite do not count. They stay so, and reach what they reach in float32.
     """
+    factor, sizes = _ROUNDING / 2**log2_bound, _finite_magnitudes(wide)
+    if not (others := [axis for axis in range(wide.shape.rank) if axis not in scale_axes]):
+        return floats.nearest_power_of_two(sizes * factor + floats.SMALLEST_SCALE)
+    first = _rows(wide.shape, others) if internals.will_be_compiled() else others
+    # In float64, since squares leave float32's range beyond 2**63 either way.
+    squares = tf.reduce_sum(tf.square(tf.cast(sizes, tf.float64)), first, keepdims=True)
+    # Scale before the final sum: XLA fuses only unary ops after a reduction.
+    squares = tf.reduce_sum(squares * factor**2 + floats.SMALLEST_SCALE**2, others, keepdims=True)
+    if not all(wide.shape[axis] for axis in others):  # the sum may be empty
+        squares = tf.maximum(squares, floats.SMALLEST_SCALE**2)
+    return floats.nearest_power_of_two(tf.cast(tf.sqrt(squares), tf.float32))
 
-    def to_inverse_scale(norm: tf.Tensor) -> tf.Tensor:
-        return tf.maximum(norm * (_ROUNDING / 2**log2_bound), smallest)
 
-    shared = [axis for axis in range(wide.shape.rank) if axis not in (*kept, *summed)]
-    is_compiled, sizes = internals.will_be_compiled(), tf.abs(wide)
-    sizes = tf.where(sizes < math.inf, sizes, 0.0)
-    # XLA fuses only unary ops after a reduction, so there the arithmetic comes before it.
-    sizes = to_inverse_scale(sizes) if is_compiled else sizes
-    sizes = tf.reduce_max(sizes, shared, keepdims=True) if shared else sizes
-    sizes = tf.reduce_sum(sizes, summed, keepdims=True) if summed else sizes
-    if not is_compiled:
-        sizes = to_inverse_scale(sizes)
-    elif not all(wide.shape[axis] for axis in (*shared, *summed)):  # the vectors may be empty
-        sizes = tf.maximum(sizes, smallest)
-    return floats.nearest_power_of_two(sizes)
+def _rows(shape: tf.TensorShape, summed: list[int]) -> list[int]:
+    """The axes to sum first, where XLA needs two kernels anyway. It fuses a softmax with rows."""
+    if not summed[0] or (shape[summed[0] :].num_elements() or 0) <= _ONE_KERNEL:
+        return []
+    tails = (summed[i:] for i in range(len(summed) - 1, 0, -1))
+    return next((a for a in tails if math.prod(shape[i] for i in a) >= _SHORTEST_ROW), [])
+
+
+def _finite_magnitudes(tensor: tf.Tensor) -> tf.Tensor:
+    """Next to zero for the entries that are not finite.
+
+    XLA stores a tensor that a `where` reads twice, except in its kernels for a softmax or a
+    normalization. Those in turn cannot hold a bitcast. Hence the two forms.
+    """
+    if not internals.will_be_compiled() or recompute.follows_row_sum(tensor):
+        return tf.where((sizes := tf.abs(tensor)) < math.inf, sizes, 0.0)
+    # Adding 1 to the exponent doubles a finite number, and wraps around to zero for any other.
+    bits = tf.bitcast(tensor * 0.5, tf.uint32) + _EXPONENT_ONE
+    return tf.bitcast(bits & _ALL_BUT_SIGN, tf.float32)

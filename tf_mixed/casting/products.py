@@ -6,14 +6,14 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_mixed import internals
 from tf_mixed.backward import casts, linearity
 from tf_mixed.casting import axes as labelling
-from tf_mixed.casting import calls, gradients, operands, recompute
+from tf_mixed.casting import calls, gradients, operands, recompute, slices
 from tf_mixed.casting.axes import Axes
 from tf_mixed.casting.calls import Call
 from tf_mixed.casting.operands import Operand
@@ -29,8 +29,16 @@ _LOST_GRADIENT = (
     'for this derivative, with `dtype="float32"`.'
 )
 
-# Operands that the forward pass has narrowed, each with its float32 tensor.
-Known = Sequence[tuple[tf.Tensor, Operand]]
+
+class Known(NamedTuple):
+    """What the products of a gradient can take over from the forward pass."""
+
+    narrowed: Sequence[tuple[tf.Tensor, Operand]] = ()  # operands, each with its float32 tensor
+    upstream: tf.Tensor | None = None
+    slice_axes: Sequence[int] = ()  # of `upstream`: those along which the result's scales differ
+
+
+_NOTHING = Known()
 
 
 def why_wide(call: Call, has_state: bool) -> str:
@@ -69,15 +77,17 @@ def _has_too_many_axes(axes: Axes) -> bool:
     return max(map(len, axes)) > _MOST_AXES and not internals.will_be_compiled()
 
 
-def all_in(dtype: tf.DType, known: Known = ()) -> contextlib.AbstractContextManager[None]:
+def all_in(dtype: tf.DType, known: Known = _NOTHING) -> contextlib.AbstractContextManager[None]:
     """Has `multiply` run every float32 product that TensorFlow is asked for meanwhile."""
     return calls.handled_by(calls.Handler(functools.partial(multiply, dtype, known=known)), dtype)
 
 
-def multiply(dtype: tf.DType, call: Call, known: Known = ()) -> tf.Tensor:
+def multiply(dtype: tf.DType, call: Call, known: Known = _NOTHING) -> tf.Tensor:
     """The float32 result. Its gradient scales itself, and so needs no loss scale."""
     if (axes := _narrow_axes(call)) is None:
         return call.run()
+    if is_flattened(call):
+        return _flattened(dtype, call)
     inputs = [tf.convert_to_tensor(value, dtype_hint=tf.int32) for value in call.inputs]
     call = dataclasses.replace(call, inputs=inputs)
 
@@ -95,30 +105,75 @@ def multiply(dtype: tf.DType, call: Call, known: Known = ()) -> tf.Tensor:
             "op": call.op_type,
             "attributes": (call if tf.executing_eagerly() else Call.of(product.op)).attributes,
             "operands": [(operand.scale_axes, operand.log2_bound) for operand in reusable],
+            "result": _scale_axes_of_result(axes, reusable),
         }
         saved = [tensor for operand in reusable for tensor in operand[:2]]
         return gradients.attach(_RULE, settings, result, inputs, saved)
 
 
+def is_flattened(call: Call) -> bool:
+    """Whether `multiply` makes one `MatMul` of it: it is a batch of matrices times one matrix.
+
+    Otherwise that matrix's gradient would be computed for each example, stored, and summed.
+    """
+    if "BatchMatMul" not in call.op_type or call.attributes["adj_x"]:
+        return False
+    first, second = (operand.shape for operand in call.operands)
+    return bool(second.rank == 2 < first.rank and first[-1] and second.num_elements())
+
+
+def _flattened(dtype: tf.DType, call: Call) -> tf.Tensor:
+    (batch, matrix), is_transposed = call.operands, call.attributes["adj_y"]
+    rows = tf.reshape(batch, [-1, batch.shape[-1]])
+    attributes = {"transpose_a": False, "transpose_b": is_transposed}
+    result = multiply(dtype, Call("MatMul", [rows, matrix], attributes, call.name))
+    lengths = [tf.shape(batch)[i] if n is None else n for i, n in enumerate(batch.shape[:-1])]
+    return tf.reshape(result, [*lengths, result.shape[-1]])
+
+
 def _in_float16(call: Call, axes: Axes, known: Known) -> tuple[tf.Tensor, tf.Tensor, list[Operand]]:
     """The float16 product, the float32 result, and the operands that its gradient can use again."""
     for new, old in ((0, 1), (1, 0)):
-        for wide, other in known:
-            if wide is call.operands[old] and operands.can_absorb(axes, new, other):
-                operand = operands.narrowed_against(call.operands[new], axes, new, other)
-                pair = [operand, other] if new == 0 else [other, operand]
-                product = call.run([each.narrow for each in pair])
-                return product, _unscaled(product, operand, axes, new), []
+        other = next((o for wide, o in known.narrowed if wide is call.operands[old]), None)
+        is_gradient = call.operands[new] is known.upstream
+        if other and is_gradient and (found := _of_gradient(call, axes, new, other, known)):
+            return *found, []
+    chosen = zip(call.operands, slices.choose(call, axes), strict=True)
+    pair = [operands.narrowed(wide, *how) for wide, how in chosen]
+    return *_product(call, axes, pair), pair
 
-    first, second = (operands.narrowed(wide, axes, i) for i, wide in enumerate(call.operands))
-    product = call.run([first.narrow, second.narrow])
+
+def _of_gradient(
+    call: Call, axes: Axes, index: int, other: Operand, known: Known
+) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """The operand at `index` is a gradient. None if the narrow form of the other cannot serve."""
+    wide, order = call.operands[index], -1 if index else 1
+    if set(other.scale_axes) <= set(axes.kept(1 - index)):
+        scale_axes = [axis for axis in known.slice_axes if axis in axes.kept(index)]
+        bound = operands.LOG2_MAX_PRODUCT - other.log2_bound
+        operand = operands.narrowed(wide, scale_axes, bound, is_gradient=True)
+        return _product(call, axes, [operand, other][::order])
+    if not operands.can_absorb(axes, index, other):
+        return None
+    operand = operands.narrowed_against(wide, known.slice_axes, axes, index, other)
+    product = call.run([operand.narrow, other.narrow][::order])
+    return product, _unscaled(product, operand, axes, index)
+
+
+def _product(call: Call, axes: Axes, pair: Sequence[Operand]) -> tuple[tf.Tensor, tf.Tensor]:
+    product = call.run([operand.narrow for operand in pair])
     # One inverse scale after the other, since their product can leave float32's range where the
     # result does not. Grappler would regroup two multiplications, but leaves a division alone.
-    result = _unscaled(product, second, axes, 1)
-    inverse_scale = operands.aligned(first, axes.first, axes.result)
-    is_compiled = internals.will_be_compiled()
-    result = result * inverse_scale if is_compiled else result / (1 / inverse_scale)
-    return product, result, [first, second]
+    result = _unscaled(product, pair[1], axes, 1)
+    inverse_scale = operands.aligned(pair[0], axes.first, axes.result)
+    if internals.will_be_compiled():
+        return product, tf.multiply(result, inverse_scale, recompute.UNSCALED)
+    return product, result / (1 / inverse_scale)
+
+
+def _scale_axes_of_result(axes: Axes, pair: Sequence[Operand]) -> list[int]:
+    labels = {axes[i][axis] for i, operand in enumerate(pair) for axis in operand.scale_axes}
+    return [axis for axis, label in enumerate(axes.result) if label in labels]
 
 
 def _unscaled(product: tf.Tensor, operand: Operand, axes: Axes, index: int) -> tf.Tensor:
@@ -144,10 +199,11 @@ def _gradients(
     """TensorFlow's own formula, whose products come to `multiply`, and so do their gradients."""
     call = _call_in(settings, tensors)
     saved = tensors[len(call.inputs) :]
-    known = [
+    narrowed = [
         (call.operands[i], Operand(saved[2 * i], saved[2 * i + 1], *description))
         for i, description in enumerate(settings["operands"])
     ]
+    known = Known(narrowed, upstream, settings["result"])
     with all_in(tf.as_dtype(settings["dtype"]), known):
         return _gradients_in_float32(settings, tensors, upstream)
 

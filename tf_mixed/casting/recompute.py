@@ -40,15 +40,23 @@ class Reader(enum.IntEnum):
     FORWARD_PRODUCT = enum.auto()
     GRADIENT_NORM = enum.auto()
     GRADIENT_PRODUCT = enum.auto()
-    SUMMED_GRADIENT_NORM = enum.auto()
     SUMMED_GRADIENT_PRODUCT = enum.auto()
 
 
-# Those that measure and narrow a gradient: for the data's gradient, and for the weights'.
-GRADIENT_READERS = (
-    (Reader.GRADIENT_NORM, Reader.GRADIENT_PRODUCT),
-    (Reader.SUMMED_GRADIENT_NORM, Reader.SUMMED_GRADIENT_PRODUCT),
-)
+# Those that measure an operand and narrow it.
+OF_FORWARD = (Reader.FORWARD_NORM, Reader.FORWARD_PRODUCT)
+OF_GRADIENT = (Reader.GRADIENT_NORM, Reader.GRADIENT_PRODUCT)
+
+
+def follows_row_sum(tensor: tf.Tensor, depth: int = 8) -> bool:
+    """Whether it is a few fused ops away from a softmax, a normalization or their gradients."""
+    op = tensor.op
+    if op.type in ("Mean", "Sum"):
+        return bool(tensor.shape[-1:] == [1] != op.inputs[0].shape[-1:])
+    if op.type == "Softmax" or not depth or _is_unscaled(tensor) or op.type not in _FUSED:
+        return bool(op.type == "Softmax")
+    depth -= op.type not in _RENAMING
+    return any(follows_row_sum(given, depth) for given in _inputs(tensor))
 
 
 def copy_for(reader: Reader, operand: tf.Tensor) -> tf.Tensor:
@@ -96,6 +104,8 @@ class _Copier:
 
     def _new_copy(self, tensor: tf.Tensor) -> tf.Tensor:
         op = tensor.op
+        if _is_unscaled(tensor) and _is_unscaled(op.inputs[0]):  # each operand has a scale
+            return self.copy(op.inputs[0]) * op.inputs[1]
         if _is_unscaled(tensor):
             # No scale is negative. XLA does not know that, and so cannot merge the copies again.
             return op.inputs[0] * tf.maximum(op.inputs[1], -float(self.reader))
@@ -121,4 +131,6 @@ def _inputs(tensor: tf.Tensor) -> list[tf.Tensor]:
 def _entries(tensor: tf.Tensor) -> int:
     """A guess where the shape is not known."""
     lengths = [] if tensor.shape.rank is None else tensor.shape
-    return math.prod(_UNKNOWN_LENGTH if length is None else length for length in lengths)
+    guess = math.prod(_UNKNOWN_LENGTH if length is None else length for length in lengths)
+    is_flattened = tensor.op.type == "Reshape" and not tensor.shape.is_fully_defined()
+    return max(guess, _entries(tensor.op.inputs[0])) if is_flattened else guess

@@ -68,7 +68,8 @@ class Switch:
         if not reason and products.has_wide_gradient(call):
             backward = f"{dtype} and float32"
         shapes = summary.shapes(call.op_type, call.operands)
-        self._add(Product(call.op_type, shapes, dtype, backward, reason), caller)
+        op_type = "MatMul" if not reason and products.is_flattened(call) else call.op_type
+        self._add(Product(op_type, shapes, dtype, backward, reason), caller)
         return result
 
     def _note(self, op_type: str, operands: Sequence[tf.Tensor]) -> None:

@@ -1,0 +1,59 @@
+"""Chooses which entries of an operand share a scale.
+
+Each vector that a product sums over may be an example, or a step of padding. So each has a scale of
+its own, and an outlier harms no other. Two kinds of operand have one for each matrix instead,
+because their gradients then cost far fewer bytes: weights, and under XLA the heads of attention.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_mixed import internals
+from tf_mixed.backward import linearity
+from tf_mixed.casting.axes import Axes
+from tf_mixed.casting.calls import Call
+from tf_mixed.casting.operands import LOG2_MAX_PRODUCT
+
+# Less than half, since the weight gradient sums over all of the data's slices.
+_LOG2_DATA_BOUND = 4.0
+# What a layer may do to its variables before a product, as for LoRA or a reshaped kernel.
+_WEIGHT_OPS = frozenset(
+    "AddV2 Cast ExpandDims Identity MatMul Mul RealDiv Reshape Squeeze Transpose".split()
+)
+
+
+class Slices(NamedTuple):
+    scale_axes: list[int]
+    log2_bound: float
+
+
+def choose(call: Call, axes: Axes) -> list[Slices]:
+    """For each of the two operands."""
+    kept = [axes.kept(i) for i in (0, 1)]
+    batch = [[axis for axis in kept[i] if axes[i][axis] in axes[1 - i]] for i in (0, 1)]
+    is_weight = list(map(_is_weight, call.operands))
+    chosen = [batch[i] if is_weight[i] and not is_weight[1 - i] else kept[i] for i in (0, 1)]
+    if len(batch[0]) > 1 and not any(is_weight) and internals.will_be_compiled():
+        chosen = batch
+
+    if chosen == batch:  # with equal bounds, one narrow gradient serves both its products
+        first = LOG2_MAX_PRODUCT / 2
+    else:
+        first = _LOG2_DATA_BOUND if chosen[0] != batch[0] else LOG2_MAX_PRODUCT - _LOG2_DATA_BOUND
+    return list(map(Slices, chosen, (first, LOG2_MAX_PRODUCT - first)))
+
+
+def _is_weight(tensor: tf.Tensor, depth: int = 8) -> bool:
+    """Whether it is made of variables and scalars alone. Only a graph can tell."""
+    if not (depth and tf.is_symbolic_tensor(tensor)):
+        return False
+    op = tensor.op
+    if op.type == "ReadVariableOp" or tensor.shape.rank == 0:
+        return True
+    is_product = op.type == "IdentityN" and linearity.is_self_scaled(op)
+    inputs = op.inputs[1:3] if is_product else op.inputs if op.type in _WEIGHT_OPS else []
+    inputs = [given for given in inputs if given.dtype.is_floating]
+    return bool(inputs) and all(_is_weight(given, depth - 1) for given in inputs)
