@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo docs course bert horovod test slow-test tutorials-test notebooks slurm-test nccl-test lint bench counts evidence
+.PHONY: demo docs course bert horovod test slow-test tutorials-test notebooks full-test slurm-test nccl-test lint bench counts evidence
 
 demo: .venv/demo
 	$(BIN)/tf-mixed demo
@@ -26,17 +26,22 @@ horovod: .venv/horovod
 QUICK_XLA := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 
 test: .venv/test horovod
-	$(QUICK_XLA) $(PYTEST) -m "not slow"
+	$(QUICK_XLA) $(PYTEST) -m "not slow and not full"
 
 slow-test: .venv/test horovod
-	$(QUICK_XLA) $(PYTEST) -m slow
+	$(QUICK_XLA) $(PYTEST) -m "slow and not full"
 
 tutorials-test: .venv/test horovod bert
-	$(PYTEST) tests/tutorials/scripts.py
+	$(PYTEST) -m "not full" tests/tutorials/scripts.py
 
 # The executed copies go to build/notebooks.
 notebooks: .venv/test horovod
-	$(PYTEST) tests/notebooks/execute.py
+	$(PYTEST) -m "not full" tests/notebooks/execute.py
+
+# All that CI has no time for.
+full-test: .venv/test horovod bert
+	$(QUICK_XLA) $(PYTEST) -m full
+	$(PYTEST) -m full tests/tutorials/scripts.py tests/notebooks/execute.py
 
 slurm-test: .venv/test horovod
 	tests/slurm/run

@@ -39,7 +39,7 @@ def execute(blocks, folder, **names):
 def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     execute(examples(page), tmp_path)
-    if page == "docs/diagnosis.md":  # it shows what its example prints
+    if page in ("docs/autocast.md", "docs/diagnosis.md"):  # they show what an example prints
         (shown,) = examples(page, "text")
         assert shown in capsys.readouterr().out
 
@@ -61,7 +61,10 @@ def test_the_preprocessing_is_the_tutorial_s(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", _ON_RANKS)
+@pytest.mark.parametrize(
+    "page",
+    [p if p == "docs/horovod.md" else pytest.param(p, marks=pytest.mark.full) for p in _ON_RANKS],
+)
 def test_examples_on_two_ranks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text("\n".join(examples(page)))

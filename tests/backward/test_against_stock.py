@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from tests import models, tools
+from tests import marks, models, tools
 from tests.backward import contest, hard_models, random_models
 from tf_mixed.backward import observe
 
@@ -31,7 +31,7 @@ FOUND = [358, 364, 392, 485]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [*range(len(random_models.PATTERNS)), *FOUND])
+@pytest.mark.parametrize("seed", [*FOUND, *marks.full(range(len(random_models.PATTERNS)))])
 def test_random_models(seed):
     xla = seed % 8 == 0 or seed in (3, 20)
     for match in random_models.variations(seed, xla, count=4):

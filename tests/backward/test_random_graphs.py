@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import tools
+from tests import marks, tools
 from tests.models import normal
 
 SCALE = 64.0
@@ -83,7 +83,7 @@ def random_loss(seed, weights, xla, dtype=tf.float16):
     return tf.reduce_mean(tf.cast(tensors[-1], tf.float32) * normal(4, 4).T)
 
 
-@pytest.mark.parametrize("seed", range(2 * len(OPS)))
+@pytest.mark.parametrize("seed", [*range(len(OPS)), *marks.full(range(len(OPS), 2 * len(OPS)))])
 def test_gradients_are_those_of_the_plain_tape(seed):
     xla = seed % 5 == 0
     rng = np.random.default_rng(seed)

@@ -36,7 +36,9 @@ def with_launch(*how):
 
 
 def marks(how):
-    return [with_launch(*how), *[pytest.mark.slow] * (how != ("gloo", 2))]
+    """`make test` has the first launch, CI all on two ranks of one host, and the rest is `full`."""
+    tier = pytest.mark.full if how[-1] == 4 or "hosts" in how else pytest.mark.slow
+    return [with_launch(*how), *[tier] * (how != ("gloo", 2))]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,7 @@
-"""Executes each notebook into build/notebooks. `make notebooks` runs this file."""
+"""Executes each notebook into build/notebooks.
+
+`make notebooks` runs the quick ones, and `make full-test` the others.
+"""
 
 import sys
 from pathlib import Path
@@ -6,12 +9,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests import tools
+from tests import marks, tools
 from tests.horovod.launch import ENVIRONMENT
 from tests.notebooks.test_committed import NOTEBOOKS, check_outputs
 
+QUICK = [path for path in NOTEBOOKS if path.name[:2] in ("01", "04", "05", "07")]
+OTHERS = [path for path in NOTEBOOKS if path not in QUICK]
 
-@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
+
+@pytest.mark.parametrize("notebook", [*QUICK, *marks.full(OTHERS)], ids=lambda path: path.stem)
 def test_it_runs_and_leaves_no_process(notebook, tmp_path):
     copy = tools.ROOT / "build/notebooks" / notebook.name
     copy.parent.mkdir(parents=True, exist_ok=True)

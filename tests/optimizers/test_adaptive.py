@@ -6,20 +6,28 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from tests import models, tools
+from tests import marks, models, tools
 from tests.tools import Adaptive, Stock, fitted_gradients, flushed_share, worst_error
 from tf_mixed.optimizers.base import step_of
 
 reference = functools.cache(fitted_gradients)
 
 
-@pytest.mark.parametrize("name", models.WIDE_RANGE)
-def test_wide_range_gradients_match_float32_where_stock_fails(name):
+@pytest.mark.parametrize(
+    ("name", "modes"),
+    [
+        ("sigmoid", [False]),
+        ("frozen middle", [False]),
+        ("small loss", [False, True]),
+        *marks.full([("sigmoid", [True]), ("frozen middle", [True])]),
+    ],
+)
+def test_wide_range_gradients_match_float32_where_stock_fails(name, modes):
     builder = models.WIDE_RANGE[name]
     stock = fitted_gradients(builder, Stock)
     assert worst_error(stock, reference(builder)) > 0.1
     assert flushed_share(stock, reference(builder)) > 0.01
-    for xla in (False, True):
+    for xla in modes:
         ours = fitted_gradients(builder, Adaptive, jit_compile=xla)
         assert worst_error(ours, reference(builder)) < 0.01
         assert flushed_share(ours, reference(builder)) < 1e-4

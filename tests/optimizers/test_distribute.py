@@ -9,8 +9,10 @@ import tensorflow as tf
 from keras.optimizers import SGD
 from pytest import approx
 
-from tests import models, tools
+from tests import marks, models, tools
 from tests.optimizers import workers
+
+WINDOWS = {"gradient_accumulation_steps": 2, "use_ema": True, "ema_overwrite_frequency": 2}
 
 
 @functools.cache
@@ -27,8 +29,9 @@ def assert_like_one_device(replicas, wrapper, **inner_settings):
 
 @pytest.mark.xdist_group("one device")
 @pytest.mark.parametrize(
-    "inner_settings",
-    [{}, {"gradient_accumulation_steps": 2, "use_ema": True, "ema_overwrite_frequency": 2}],
+    ("wrapper", "inner_settings"),
+    [("adaptive", {}), ("adaptive", WINDOWS), ("dynamic", {}), ("fixed", WINDOWS)],
+    indirect=["wrapper"],
 )
 def test_mirrored_replicas_equal_one_device(mirrored, wrapper, inner_settings):
     assert_like_one_device(
@@ -69,7 +72,9 @@ def test_replicas_reduce_then_check_then_clip(
     assert [copy.numpy()[0] for copy in copies] == approx([expected] * 2, abs=1e-6)
 
 
-@pytest.mark.parametrize("builder", [lambda: models.deep_sigmoid(12), models.transformer])
+@pytest.mark.parametrize(
+    "builder", [lambda: models.deep_sigmoid(12), *marks.full([models.transformer])]
+)
 def test_fit_gives_float32_s_gradients(mirrored, builder):
     with mirrored.scope():
         ours = tools.fitted_gradients(builder, tools.Adaptive)

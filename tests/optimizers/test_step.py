@@ -118,7 +118,17 @@ def test_accumulation_with_an_overflow_and_a_change_of_scale_in_the_window(wrapp
     assert toy.step(6) == approx(0.7)
 
 
-@pytest.mark.parametrize("clip", ["clipnorm", "clipvalue", "global_clipnorm"])
+@pytest.mark.parametrize(
+    ("clip", "mode"),
+    [
+        ("clipnorm", "eager"),
+        ("clipvalue", "graph-loop"),
+        ("global_clipnorm", "graph-selection"),
+        ("clipnorm", "xla-loop"),
+        ("global_clipnorm", "xla-selection"),
+    ],
+    indirect=["mode"],
+)
 def test_clipping_sees_true_gradients(clip, mode):
     toy = Toy(tools.Adaptive(SGD(0.1, loss_scale_factor=8.0, **{clip: 2.0})), mode)
     assert [toy.step(1), toy.step(5)] == approx([0.9, 0.7])

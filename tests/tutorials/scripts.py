@@ -1,4 +1,7 @@
-"""Each tutorial from start to end, alone and on two ranks. `make tutorials-test` runs this file."""
+"""Each tutorial from start to end, alone and on two ranks.
+
+`make tutorials-test` runs this file, and `make full-test` the tests that are marked `full`.
+"""
 
 import functools
 import json
@@ -18,7 +21,7 @@ import tf_mixed
 from benchmarks import pretrained
 from course.errors import UserError
 from course.vision import fashion
-from tests import tools
+from tests import marks, tools
 from tests.horovod.launch import ENVIRONMENT, launch
 from tests.tutorials import samples
 from tf_mixed.horovod_setup import loopback
@@ -56,6 +59,7 @@ def test_the_starter_learns_on_two_ranks(tmp_path):
     assert np.argmax(model(colours), -1).tolist() == [0, 1]
 
 
+@pytest.mark.full
 def test_classification_learns_from_records_on_two_ranks(tmp_path):
     data = samples.image_records(tmp_path / "data")
     flags = ["--model=resnet8", "--image-size=32", "--batch-size=4", "--learning-rate=.05"]
@@ -73,6 +77,7 @@ def test_classification_learns_from_records_on_two_ranks(tmp_path):
     assert samples.result(tmp_path / "run")["accuracy"] == 1
 
 
+@pytest.mark.full
 def test_the_elastic_run_outlives_a_rank(tmp_path):
     # A failure bars its host, so each rank gets another of this machine's names.
     (script := tmp_path / "discover").write_text("#!/bin/sh\necho localhost:1; echo 127.0.0.1:1\n")
@@ -96,7 +101,7 @@ def test_the_elastic_run_outlives_a_rank(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "labels", "score"),
-    [("segmentation", "masks", "mean IoU"), ("detection", "boxes.json", "mAP")],
+    [("segmentation", "masks", "mean IoU"), *marks.full([("detection", "boxes.json", "mAP")])],
 )
 def test_dense_prediction_learns_a_user_s_data(tmp_path, name, labels, score):
     data = [samples.squares(tmp_path) / "images", tmp_path / labels]
@@ -114,6 +119,7 @@ def test_segmentation_is_diagnosed_without_a_run(tmp_path, capsys):
     assert "Verdict:" in output and "logits" in output and not (tmp_path / "run").exists()
 
 
+@pytest.mark.full
 def test_the_consistency_model_resumes_exactly_on_two_ranks(tmp_path):
     data = samples.image_folders(tmp_path / "data")
     command = [
@@ -160,6 +166,7 @@ def test_pretrained_t5_under_autocast_has_float32_s_loss_and_gradients():
     assert "185 of 193 products run in float16" in tf_mixed.autocast_summary(model)
 
 
+@pytest.mark.full
 def test_the_t5_tutorial_learns(tmp_path, monkeypatch, capsys):
     """On one block of each stack, to save time."""
     monkeypatch.setattr(flan_t5, "t5", functools.partial(flan_t5.t5, depth=1))
@@ -194,6 +201,7 @@ def test_bert_learns_classes_and_spans(bert):
 
 
 @pytest.mark.xdist_group("bert")
+@pytest.mark.full
 def test_bert_s_timing_table_has_every_way(bert):
     folder, flags = bert
     script = tools.ROOT / "tutorials/bert_timing.py"
@@ -203,6 +211,7 @@ def test_bert_s_timing_table_has_every_way(bert):
     assert len(rows) == 6 and rows[0].endswith("| 1.00 |"), result.stderr[-6000:]
 
 
+@pytest.mark.full
 def test_the_evidence_on_two_heads_and_its_resume(tmp_path, capsys):
     arguments = ["--tasks", "two-head", "--seeds=1", "--steps=400", "--output", str(tmp_path)]
     evidence.main(arguments)
@@ -220,6 +229,7 @@ def test_the_evidence_on_two_heads_and_its_resume(tmp_path, capsys):
     assert capsys.readouterr().out.strip() == f"##{table}".strip()
 
 
+@pytest.mark.full
 def test_the_doctor_passes_on_two_ranks(tmp_path):
     result = launch(
         "mpi", 2, "-m", "tf_mixed", "doctor", "--json", tmp_path / "a.json", timeout=900

@@ -213,7 +213,7 @@ def _vectorized(op: tf.Operation, vectorize: Callable[..., Any]) -> Any:
     if (settings := gradients.settings_of(op, _RULE)) is None:
         return None
     with all_in(tf.as_dtype(settings["dtype"])):
-        return vectorize(lambda _, *tensors: _call_in(settings, tensors).run())
+        return vectorize(lambda result, *tensors: _call_in(settings, tensors).run())
 
 
 def _copied(op: tf.Operation) -> tf.Tensor | None:

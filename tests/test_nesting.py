@@ -1,0 +1,50 @@
+"""Nested transformations give float32's answers, under `autocast` and under per-layer scales."""
+
+import pytest
+
+from tests import nesting
+from tests.nesting import (
+    Case,
+    attention,
+    batch_jacobian,
+    check_autocast,
+    check_per_layer_scales,
+    cond,
+    exported,
+    function,
+    jacobian,
+    recurrent,
+    vectorized_map,
+)
+
+pytestmark = pytest.mark.slow
+# TensorFlow cannot run every case, even in float32. These it can.
+SEEDS = [3, 4, 7, 8, 14, 25, 30, 35]
+
+
+def test_the_cases_have_every_transformation():
+    cases = [*map(nesting.case_of, SEEDS), *(case for _, case in FOUND)]
+    found = {transformation for case in cases for transformation in case.inside + case.outside}
+    assert found == {*nesting.DERIVATIVES, *nesting.OTHERS}
+
+
+@pytest.mark.parametrize("case", list(map(nesting.case_of, SEEDS)), ids=str)
+def test_random_cases(case):
+    expected = nesting.reference(case)
+    for check in nesting.CHECKS:
+        check(case, *expected)
+
+
+FOUND = [
+    # Gradients of zero reached a vectorized product's first result, which has no gradient.
+    (check_autocast, Case(attention, (), (vectorized_map, exported, jacobian), "graph")),
+    # A product had seven axes, and TensorFlow could not broadcast its scales.
+    (check_autocast, Case(attention, (batch_jacobian, vectorized_map), (jacobian,), "graph")),
+    # A list of zeros stayed in float16, since only its copy knew its type.
+    (check_per_layer_scales, Case(recurrent, (vectorized_map, function, cond), (), "graph")),
+]
+
+
+@pytest.mark.parametrize(("check", "case"), FOUND, ids=[str(case) for _, case in FOUND])
+def test_cases_that_once_failed(check, case):
+    check(case, *nesting.reference(case))
