@@ -40,6 +40,8 @@ FOUND = [
     (check_autocast, Case(attention, (), (vectorized_map, exported, jacobian), "graph")),
     # A product had seven axes, and TensorFlow could not broadcast its scales.
     (check_autocast, Case(attention, (batch_jacobian, vectorized_map), (jacobian,), "graph")),
+    # Grappler folded a constant into the scale of a row of zeros, and flushed it.
+    (check_autocast, Case(recurrent, (batch_jacobian,), (), "graph")),
     # A list of zeros stayed in float16, since only its copy knew its type.
     (check_per_layer_scales, Case(recurrent, (vectorized_map, function, cond), (), "graph")),
 ]

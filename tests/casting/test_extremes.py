@@ -1,5 +1,7 @@
 """An entry that is huge or not finite reaches only the results that it reaches in float32."""
 
+from itertools import permutations
+
 import keras
 import numpy as np
 import pytest
@@ -103,7 +105,8 @@ def test_the_ends_of_float32_s_range(mode, is_weight):
 
     layer = tf_mixed.autocast(layers.Lambda(lambda pair: pair[0] @ pair[1]))
     function, variable = tools.in_mode(mode, answers), tf.Variable(KERNEL)
-    for sizes in [(1e-35, 1, 1), (1, 1e-35, 1), (1, 1, 1e-35), (1e-35, 1e35, 1), (1e36, 1, 1e-30)]:
+    tiny, zero = (1e-35, 1, 1), (0, 1e12, 1e12)
+    for sizes in {*permutations(tiny), *permutations(zero), (1e-35, 1e35, 1), (1e36, 1, 1e-30)}:
         x, kernel, upstream = (a * size for a, size in zip((X, KERNEL, X), sizes, strict=True))
         x64, kernel64, upstream64 = map(np.float64, (x, kernel, upstream))
         exact = [x64 @ kernel64, upstream64 @ kernel64.T, x64.T @ upstream64]

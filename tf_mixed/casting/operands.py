@@ -65,13 +65,15 @@ def narrowed_against(
     own_bound = min(bound, other.log2_bound)
     own = _inverse_scale(recompute.copy_for(Reader.GRADIENT_NORM, wide), slice_axes, own_bound)
     factor = aligned(other, axes[1 - index], axes[index]) * _TO_MAGNITUDE
-    terms = own * factor * (_ROUNDING * 2 ** (own_bound - bound))
+    # The constant comes after the sum. A compiler would fold it into a factor, and flush that.
+    gain = 2.0 ** math.floor(bound - own_bound - math.log2(_ROUNDING))
+    smallest = floats.SMALLEST_SCALE * _TO_MAGNITUDE * max(gain, 1)
     kept = [axis for axis in slice_axes if axis in axes.kept(index)]
     summed = [axis for axis in slice_axes if axis not in kept]
-    total = tf.reduce_sum(terms + floats.SMALLEST_SCALE * _TO_MAGNITUDE, summed, keepdims=True)
+    total = tf.reduce_sum(own * factor + smallest, summed, keepdims=True)
     if not all(wide.shape[axis] for axis in summed):  # the sum may be empty
-        total = tf.maximum(total, floats.SMALLEST_SCALE * _TO_MAGNITUDE)
-    inverse_scale = floats.nearest_power_of_two(total)
+        total = tf.maximum(total, smallest)
+    inverse_scale = floats.nearest_power_of_two(total) * (1 / gain)
     copy = recompute.copy_for(Reader.SUMMED_GRADIENT_PRODUCT, wide)
     narrow = _to_float16(copy * factor, inverse_scale)
     return Operand(narrow, inverse_scale * (1 / _TO_MAGNITUDE), kept, bound)
