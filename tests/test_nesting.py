@@ -13,8 +13,10 @@ from tests.nesting import (
     exported,
     function,
     jacobian,
+    map_fn,
     recurrent,
     vectorized_map,
+    while_loop,
 )
 
 pytestmark = pytest.mark.slow
@@ -44,6 +46,8 @@ FOUND = [
     (check_autocast, Case(recurrent, (batch_jacobian,), (), "graph")),
     # A list of zeros stayed in float16, since only its copy knew its type.
     (check_per_layer_scales, Case(recurrent, (vectorized_map, function, cond), (), "graph")),
+    # The same, where only the loop that it entered knew.
+    (check_per_layer_scales, Case(recurrent, (map_fn,), (while_loop,), "xla")),
 ]
 
 

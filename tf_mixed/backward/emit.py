@@ -204,7 +204,7 @@ class _Emitter:
 
     def _crossing(self, value: Value, like: Value) -> tf.Tensor:
         """`value` as it enters or leaves a block, where it stands for `like`."""
-        return self._wide(value) if like.is_gradient else self._as_given(value)
+        return self._wide(value, like.tensor) if like.is_gradient else self._as_given(value)
 
     def _copy(
         self, node: Node, inputs: Sequence[tf.Tensor], widened: bool = False
@@ -217,16 +217,17 @@ class _Emitter:
         self.copies[node] = copy = internals.copy_op(node.op, inputs, controls, widened)
         return list(copy.outputs)
 
-    def _wide(self, value: Value) -> tf.Tensor:
+    def _wide(self, value: Value, *likes: tf.Tensor) -> tf.Tensor:
         if value not in self.widened:
             tensor, scale, _ = self.current(value)
+            alike = [value.tensor, tensor, *likes]
             if value.is_gradient:
                 tensor = casts.widened(
                     tensor, None if scale is None else self._inverse(scale.ref())
                 )
             elif value.is_float16:
                 tensor = casts.widened_activation(tensor)
-            elif value.kind is Kind.ZERO and self.wide_lists and _holds_float16(value, tensor):
+            elif value.kind is Kind.ZERO and self.wide_lists and _holds_float16(alike):
                 tensor = casts.zero_list(tensor, tf.float32)
             self.widened[value] = tensor
         return self.widened[value]
@@ -239,6 +240,6 @@ class _Emitter:
         return tf.cast(self._wide(value), value.tensor.dtype)
 
 
-def _holds_float16(value: Value, copy: tf.Tensor) -> bool:
-    """TensorFlow may know the type of a list's elements for only one of the two."""
-    return tf.float16 in map(internals.element_dtype, (value.tensor, copy))
+def _holds_float16(alike: Sequence[tf.Tensor]) -> bool:
+    """They have one type. For a list of zeros, TensorFlow may know it of only one of them."""
+    return tf.float16 in map(internals.element_dtype, alike)
