@@ -10,7 +10,9 @@ from tests.nesting import (
     check_autocast,
     check_per_layer_scales,
     cond,
+    convolutions,
     exported,
+    forward_mode,
     function,
     jacobian,
     map_fn,
@@ -44,6 +46,8 @@ FOUND = [
     (check_autocast, Case(attention, (batch_jacobian, vectorized_map), (jacobian,), "graph")),
     # Grappler folded a constant into the scale of a row of zeros, and flushed it.
     (check_autocast, Case(recurrent, (batch_jacobian,), (), "graph")),
+    # Forward mode differentiated the guard of a product that vectorization had replaced.
+    (check_autocast, Case(convolutions, (jacobian, forward_mode), (), "graph")),
     # A list of zeros stayed in float16, since only its copy knew its type.
     (check_per_layer_scales, Case(recurrent, (vectorized_map, function, cond), (), "graph")),
     # The same, where only the loop that it entered knew.

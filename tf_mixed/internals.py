@@ -179,8 +179,16 @@ def override_vectorization(
         replace: Takes each op that was made as a copy of another. It returns a tensor to use in
             place of the first output, or None.
     """
-    converters, create_op = pfor._pfor_converter_registry, pfor._create_op
+    converters, create_recorded = pfor._pfor_converter_registry, pfor._create_op
     convert_identity = converters["IdentityN"]
+
+    # A guard that only feeds an annotated op is rebuilt and then left unused. A forward accumulator
+    # differentiates each op as it is made, and so must not see that one.
+    def create_op(op_type: str, *args: Any, **kwargs: Any) -> tf.Operation:
+        old = current_graph()._default_original_op if op_type == "PreventGradient" else None
+        is_unused = old is not None and all(map(annotation_of, old.outputs[0].consumers()))
+        with not_recorded() if is_unused else contextlib.nullcontext():
+            return create_recorded(op_type, *args, **kwargs)
 
     # The other outputs of an `IdentityN` bypass it, or their gradients would reach the old result.
     def convert_annotated(given: Any) -> Any:
