@@ -11,7 +11,7 @@ from course.vision import crops
 from tests import tools
 from tests.horovod.launch import launch
 
-_QUICK = ("README.md", "docs/autocast.md", "docs/diagnosis.md", "docs/optimizers.md")
+_QUICK = ("README.md", "docs/autocast.md", "docs/diagnosis.md")
 
 
 def examples(page, language="python"):
@@ -60,11 +60,8 @@ def test_the_preprocessing_is_the_tutorial_s(tmp_path):
     tools.assert_same(prepare(photo)[0], crops.crop(photo, 64, None))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [p if p == "docs/horovod.md" else pytest.param(p, marks=pytest.mark.full) for p in _ON_RANKS],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("page", _ON_RANKS)
 def test_examples_on_two_ranks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text("\n".join(examples(page)))

@@ -28,7 +28,7 @@ def test_nan_logits_count_as_wrong():
     assert tasks.accuracy_on(images.digits())(model) == 0
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_runs_that_share_a_model_equal_runs_that_do_not():
     task = tasks.two_heads(images.digits())
     method = trial.Method("ours", "mixed_float16", tf_mixed.AdaptiveLossScaleOptimizer)

@@ -50,6 +50,7 @@ MISSES = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("seed", "variation"), MISSES)
 def test_known_misses_do_not_grow(seed, variation):
     *_, match = random_models.variations(seed, xla=False, count=variation + 1)
@@ -63,7 +64,7 @@ def test_known_misses_do_not_grow(seed, variation):
     [
         (hard_models.first_state, True),
         (lambda: hard_models.first_state(layers.LSTM, 100), False),
-        (lambda: hard_models.layer_scale((8, 256, 8)), True),
+        *marks.full([(lambda: hard_models.layer_scale((8, 256, 8)), True)]),
     ],
     ids=["gru", "lstm", "layer scale on long sequences"],
 )

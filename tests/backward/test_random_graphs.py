@@ -83,7 +83,9 @@ def random_loss(seed, weights, xla, dtype=tf.float16):
     return tf.reduce_mean(tf.cast(tensors[-1], tf.float32) * normal(4, 4).T)
 
 
-@pytest.mark.parametrize("seed", [*range(len(OPS)), *marks.full(range(len(OPS), 2 * len(OPS)))])
+@pytest.mark.parametrize(
+    "seed", [*marks.every_other(range(len(OPS))), *marks.full(range(len(OPS), 2 * len(OPS)))]
+)
 def test_gradients_are_those_of_the_plain_tape(seed):
     xla = seed % 5 == 0
     rng = np.random.default_rng(seed)

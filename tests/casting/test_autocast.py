@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import tf_mixed
-from tests import models, tools
+from tests import marks, models, tools
 from tests.casting import cases
 from tests.casting.cases import Custom, chain, dense
 from tf_mixed.backward import linearity
@@ -34,7 +34,8 @@ def product_types(function, *arguments):
     [
         *((builder, "eager") for builder in [*cases.FAULTS, *cases.ORDINARY]),
         *((builder, "graph") for builder in cases.ORDINARY),
-        *((builder, "xla") for builder in [*cases.FAULTS, cases.rematerialized, cases.recurrent]),
+        *marks.every_other((builder, "xla") for builder in cases.FAULTS),
+        *((builder, "xla") for builder in [cases.rematerialized, cases.recurrent]),
     ],
 )
 def test_outputs_loss_and_gradients_are_float32_s(builder, mode):

@@ -150,6 +150,7 @@ numpy.savez(sys.argv[1] + "/gradients", *tape.gradient(loss, loaded.trainable_va
 """
 
 
+@pytest.mark.slow
 def test_an_export_has_its_gradient_where_the_package_is_missing(tmp_path):
     model, x = chain(models.normal(2, 4, 4), layers.Conv1D(8, 2, activation="tanh"))
     with tf.GradientTape() as tape:

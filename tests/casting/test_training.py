@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import tf_mixed
-from tests import models, tools
+from tests import marks, models, tools
 from tests.casting import cases
 from tests.casting.cases import Custom, chain, dense
 
@@ -29,7 +29,8 @@ def cast(builder):
 @pytest.mark.parametrize(
     ("builder", "wrap", "xla"),
     [
-        (lambda: models.deep_sigmoid(20), bare, False),
+        (lambda: models.deep_sigmoid(2), bare, False),
+        *marks.full([(lambda: models.deep_sigmoid(20), bare, False)]),
         (models.two_losses, tools.Adaptive, True),
         (models.two_losses, tools.Stock, False),
         (lambda: models.classifier(models.normal(4, 9, 8), layers.GRU(8)), tools.Adaptive, False),

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import tf_mixed
-from tests import models, tools
+from tests import marks, models, tools
 from tests.casting import cases
 from tests.casting.cases import Custom, chain, dense
 from tf_mixed.diagnosis.findings import Finding
@@ -30,7 +30,10 @@ def mixed_answers(model, x):
 
 
 @pytest.mark.parametrize(
-    "builder", [b for b in cases.FAULTS if b not in (cases.instance_norm, cases.rotary_by_einsum)]
+    "builder",
+    marks.every_other(
+        b for b in cases.FAULTS if b not in (cases.instance_norm, cases.rotary_by_einsum)
+    ),
 )
 def test_the_op_is_named_and_both_ways_to_convert_cure_it(builder):
     model, x = builder()

@@ -114,6 +114,7 @@ def simulated_average(gradients, mode="eager"):
     return compression.unpack(flat, peaks, gradients[0], 1.0), buffers
 
 
+@pytest.mark.slow
 def test_the_average_holds_for_4096_ranks():
     values = np.random.default_rng(0).uniform(0.5, 1, (4096, 3)).astype("float32")
     sizes = (1e-12, 1e6)

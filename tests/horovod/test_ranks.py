@@ -9,18 +9,23 @@ from tests.horovod.launch import launch
 
 CORE = ["unbuilt_model_under_xla_with_a_nan_on_one_rank", "compression"]
 ON_FOUR = ["collectives_in_process_sets", "two_process_sets_train_two_models"]
+# CI has no time for these.
+LONG = """other_formats_get_no_scaling stock_wrapper_in_eager_execution xla_needs_no_callback
+steps_that_cannot_be_split the_doctor_s_checks_can_fail a_window_with_an_overflow
+resuming_from_other_files a_local_layer_in_fit a_recurrent_model_with_a_short_last_batch""".split()
 
 
 def scenarios_of(*modules):
     found = [name for name, f in SCENARIOS.items() if f.__module__.split(".")[-1] in modules]
-    return [name for name in found if name not in (*ON_FOUR, "adasum", "resume")]
+    return [name for name in found if name not in (*ON_FOUR, *LONG, "adasum", "resume")]
 
 
 # Each key ends in the launcher and the number of ranks.
 LAUNCHES = {
     ("gloo", 2): scenarios_of("scenarios"),  # `be_killed` is last
     ("more", "gloo", 2): scenarios_of("parting", "features", "overlap"),
-    ("mpi", 2): [*CORE, "sparse_gradients", "uneven_shards_and_callbacks_on_rank_0", "be_killed"],
+    ("long", "gloo", 2): LONG,
+    ("mpi", 2): [*CORE, "uneven_shards_and_callbacks_on_rank_0", "be_killed"],
     ("gloo", 4): [*CORE, "collectives", *ON_FOUR, "buckets_leave_one_after_another"],
     ("mpi", 4): ["bare_optimizer_in_a_graph", "more_collectives", "adasum", ON_FOUR[0], "resume"],
     ("hosts", 2): [
@@ -36,8 +41,8 @@ def with_launch(*how):
 
 
 def marks(how):
-    """`make test` has the first launch, CI all on two ranks of one host, and the rest is `full`."""
-    tier = pytest.mark.full if how[-1] == 4 or "hosts" in how else pytest.mark.slow
+    """`make test` has the first launch, and `make slow-test` two more."""
+    tier = pytest.mark.slow if how in (("more", "gloo", 2), ("mpi", 2)) else pytest.mark.full
     return [with_launch(*how), *[tier] * (how != ("gloo", 2))]
 
 

@@ -1,6 +1,5 @@
 """Training that is interrupted and resumed. Run as a program, it is the new process."""
 
-import itertools
 import os
 import pickle
 import signal
@@ -32,7 +31,6 @@ KINDS = {
     "dynamic": lambda inner: tools.Dynamic(inner, **OUTER),
     "fixed": lambda inner: tf_mixed.FixedLossScaleOptimizer(inner, 100.0, name="wrapper"),
 }
-RESUMED = ["adaptive", "dynamic", "fixed"]
 STEPS, SAVED_AT = 10, 4
 
 
@@ -101,19 +99,11 @@ def fit_with_backup(kind, folder, interruption=lambda: None):
     return history.epoch, tools.values(model.weights + model.optimizer.variables)
 
 
-def be_killed(kinds, root):
-    """Each `fit` starts inside the one before, so that one kill ends them all in mid-run."""
-    if not kinds:
-        os.kill(os.getpid(), signal.SIGKILL)
-    fit_with_backup(kinds[0], root / kinds[0], lambda: be_killed(kinds[1:], root))
-
-
-def main(root):
-    for form, kind in itertools.product(FORMATS, RESUMED):
-        model = load(kind, form, root / kind)
-        np.savez(root / kind / f"{form}.npz", *train(model, range(SAVED_AT, STEPS)))
-    be_killed(RESUMED, root)
+def main(kind, folder):
+    for form in FORMATS:
+        np.savez(folder / f"{form}.npz", *train(load(kind, form, folder), range(SAVED_AT, STEPS)))
+    fit_with_backup(kind, folder, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -17,9 +17,9 @@ reference = functools.cache(fitted_gradients)
     ("name", "modes"),
     [
         ("sigmoid", [False]),
-        ("frozen middle", [False]),
-        ("small loss", [False, True]),
-        *marks.full([("sigmoid", [True]), ("frozen middle", [True])]),
+        ("small loss", [True]),
+        *marks.full([("sigmoid", [True]), ("small loss", [False])]),
+        *marks.full([("frozen middle", [False, True])]),
     ],
 )
 def test_wide_range_gradients_match_float32_where_stock_fails(name, modes):
@@ -33,7 +33,13 @@ def test_wide_range_gradients_match_float32_where_stock_fails(name, modes):
         assert flushed_share(ours, reference(builder)) < 1e-4
 
 
-@pytest.mark.parametrize("name", [*models.ORDINARY, *models.STRUCTURES])
+LARGE = ["unet", "transformer", "lstm", "cond"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [*(n for n in (*models.ORDINARY, *models.STRUCTURES) if n not in LARGE), *marks.full(LARGE)],
+)
 def test_ordinary_gradients_are_no_worse_than_stock(name):
     builder = {**models.ORDINARY, **models.STRUCTURES}[name]
     xla = name in ("resnet", "transformer", "lstm", "cond")
@@ -91,7 +97,7 @@ def huge_loss(recurrent):
     return keras.Model(inputs, outputs), x, 5e5 * x.sum((1, 2)), {"loss": "mse"}
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("recurrent", marks.every_other([False, True]))
 @pytest.mark.slow
 def test_few_steps_are_skipped_when_the_loss_starts_near_1e13(recurrent):
     def skipped(wrapper):

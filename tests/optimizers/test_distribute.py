@@ -73,7 +73,7 @@ def test_replicas_reduce_then_check_then_clip(
 
 
 @pytest.mark.parametrize(
-    "builder", [lambda: models.deep_sigmoid(12), *marks.full([models.transformer])]
+    "builder", [models.mlp, *marks.full([lambda: models.deep_sigmoid(12), models.transformer])]
 )
 def test_fit_gives_float32_s_gradients(mirrored, builder):
     with mirrored.scope():

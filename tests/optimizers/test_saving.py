@@ -9,43 +9,26 @@ import tensorflow as tf
 from keras import layers
 from keras.optimizers import Adam
 
-from tests import models, tools
+from tests import marks, models, tools
 from tests.optimizers import resume
 
 DATA = tools.ROOT / "tests" / "data"
 
 
-@pytest.fixture(scope="module")
-def interrupted(tmp_path_factory):
-    """Each kind's folder, after one new process has resumed and been killed, and its right end."""
-    root, expected = tmp_path_factory.mktemp("resume"), {}
-    for kind in resume.RESUMED:
-        (root / kind).mkdir()
-        model = resume.compiled(kind)
-        resume.train(model, range(resume.SAVED_AT))
-        resume.save(model, root / kind)
-        expected[kind] = resume.train(model, range(resume.SAVED_AT, resume.STEPS))
-        assert model.optimizer.iterations.numpy() == 4  # two skips, and windows of two steps
-    result = tools.run_python(resume.__file__, root)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["adaptive", *marks.full(["dynamic", "fixed"])])
+def test_resume_in_a_new_process_and_after_a_kill_is_exact(kind, tmp_path):
+    model = resume.compiled(kind)
+    resume.train(model, range(resume.SAVED_AT))
+    resume.save(model, tmp_path)
+    expected = resume.train(model, range(resume.SAVED_AT, resume.STEPS))
+    assert model.optimizer.iterations.numpy() == 4  # two skips, and windows of two steps
+
+    result = tools.run_python(resume.__file__, kind, tmp_path)
     assert result.returncode == -signal.SIGKILL, result.stderr
-    return {kind: (root / kind, state) for kind, state in expected.items()}
-
-
-@pytest.mark.slow
-@pytest.mark.xdist_group("resume")
-@pytest.mark.parametrize("kind", resume.RESUMED)
-def test_resume_in_a_new_process_is_exact(interrupted, kind):
-    folder, expected = interrupted[kind]
     for form in resume.FORMATS:
-        tools.assert_same(list(np.load(folder / f"{form}.npz").values()), expected)
-
-
-@pytest.mark.slow
-@pytest.mark.xdist_group("resume")
-@pytest.mark.parametrize("kind", resume.RESUMED)
-def test_resume_after_a_kill_is_exact(interrupted, kind):
-    folder, expected = interrupted[kind]
-    epochs, resumed = resume.fit_with_backup(kind, folder)
+        tools.assert_same(list(np.load(tmp_path / f"{form}.npz").values()), expected)
+    epochs, resumed = resume.fit_with_backup(kind, tmp_path)
     assert epochs[0] == resume.SAVED_AT
     tools.assert_same(resumed, expected)
 

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from pytest import approx
 
-from tests import tools
+from tests import marks, tools
 from tf_mixed import finite, internals
 from tf_mixed.backward import linearity
 from tf_mixed.optimizers import update
@@ -30,7 +30,10 @@ def updates_under_xla(toy):
 
 @pytest.mark.parametrize(
     ("name", "form"),
-    [*((name, "selection") for name in BUILT_IN), *((name, "loop") for name in BUILT_IN[1::3])],
+    [
+        *marks.every_other((name, "selection") for name in BUILT_IN[::-1]),
+        *marks.every_other((name, "loop") for name in BUILT_IN[1::3]),
+    ],
     indirect=["form"],
 )
 def test_keras_optimizers_are_compiled_and_match_their_bare_selves(name, form):

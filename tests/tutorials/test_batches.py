@@ -28,6 +28,7 @@ def numbered(request, tmp_path_factory):
 
 @settings(max_examples=5)
 @given(st.integers(1, 4), st.integers(1, 4), st.integers(0, 2**31 - 1), st.integers(1, 9))
+@pytest.mark.slow
 def test_ranks_share_each_epoch_and_resume_anywhere(numbered, batch_size, size, seed, resumed_at):
     examples, numbers = numbered
     steps = SIZE // (batch_size * size)
@@ -44,6 +45,7 @@ def test_ranks_share_each_epoch_and_resume_anywhere(numbered, batch_size, size, 
 
 
 @pytest.mark.parametrize("size", [3, SIZE + 1])
+@pytest.mark.slow
 def test_validation_sees_every_example_once(numbered, size):
     examples, numbers = numbered
     shares = [examples.once(4, rank_of(size, rank)) for rank in range(size)]
