@@ -18,7 +18,10 @@ ROUNDED = ["tiny rows", "farther outlier"]
 
 @pytest.mark.parametrize(
     ("name", "xla"),
-    [*((name, False) for name in hard_models.HARD), *((n, True) for n in UNDER_XLA)],
+    [
+        *((name, False) for name in hard_models.HARD),
+        *marks.every_other((name, True) for name in UNDER_XLA),
+    ],
 )
 def test_hard_models(name, xla):
     ours, stock = contest.Contest(hard_models.HARD[name], xla).both(always_stock=False)
@@ -27,7 +30,7 @@ def test_hard_models(name, xla):
 
 
 # Seeds that once failed: on rounded probabilities in a softmax, and on gradients that are noise.
-FOUND = [358, 364, 392, 485]
+FOUND = [358, 364, 485, *marks.full([392])]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import models, tools
+from tests import marks, models, tools
 from tf_mixed.backward import linearity
 
 X = tf.constant(models.normal(32, 8))
@@ -180,7 +180,11 @@ def side_effect():
 
 @pytest.mark.parametrize(
     "builder",
-    [frozen_backbone, side_effect, *models.ORDINARY.values(), *models.STRUCTURES.values()],
+    [
+        frozen_backbone,
+        side_effect,
+        *marks.every_other({**models.ORDINARY, **models.STRUCTURES}.values()),
+    ],
 )
 def test_no_backward_work_is_added_or_done_twice(builder):
     with tools.ignoring("has a side effect"):

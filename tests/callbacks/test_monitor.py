@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tf_mixed
-from tests import models, tools
+from tests import marks, models, tools
 from tf_mixed.callbacks.monitor import Timeline
 
 
@@ -110,7 +110,9 @@ def test_the_steps_go_on_after_a_resume(is_built, tmp_path):
     assert (monitor.steps, monitor.skipped, history["skipped_steps"]) == ([8, 10], [1, 0], [3])
 
 
-@pytest.mark.parametrize("how", [{"jit_compile": True, "steps_per_execution": 3}, {}])
+@pytest.mark.parametrize(
+    "how", [{}, *marks.full([{"jit_compile": True, "steps_per_execution": 3}])]
+)
 @pytest.mark.slow
 def test_adding_callbacks_does_not_trace_the_step_again(how):
     def traces(*fits):

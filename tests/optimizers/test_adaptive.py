@@ -33,7 +33,7 @@ def test_wide_range_gradients_match_float32_where_stock_fails(name, modes):
         assert flushed_share(ours, reference(builder)) < 1e-4
 
 
-LARGE = ["unet", "transformer", "lstm", "cond"]
+LARGE = ["unet", "resnet", "transformer", "lstm"]
 
 
 @pytest.mark.parametrize(

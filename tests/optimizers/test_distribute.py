@@ -30,7 +30,7 @@ def assert_like_one_device(replicas, wrapper, **inner_settings):
 @pytest.mark.xdist_group("one device")
 @pytest.mark.parametrize(
     ("wrapper", "inner_settings"),
-    [("adaptive", {}), ("adaptive", WINDOWS), ("dynamic", {}), ("fixed", WINDOWS)],
+    [("adaptive", WINDOWS), ("dynamic", {}), *marks.full([("adaptive", {}), ("fixed", WINDOWS)])],
     indirect=["wrapper"],
 )
 def test_mirrored_replicas_equal_one_device(mirrored, wrapper, inner_settings):
@@ -97,7 +97,7 @@ def test_sparse_gradients_are_summed(mirrored):
 
 
 @pytest.mark.xdist_group("one device")
-@pytest.mark.slow
+@pytest.mark.full
 def test_two_workers_equal_one_device(tmp_path):
     launcher = Path(workers.__file__).with_name("start_workers.py")
     result = tools.run([*tools.on_loopback(), sys.executable, launcher, workers.__file__, tmp_path])

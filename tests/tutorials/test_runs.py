@@ -18,7 +18,7 @@ from course.errors import UserError
 from course.ranks import Team
 from course.run import Run
 from course.vision import resnet
-from tests import tools
+from tests import marks, tools
 from tests.tutorials import samples
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
@@ -186,7 +186,7 @@ def classify(root, *flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [sequential, Own])
+@pytest.mark.parametrize("make", marks.every_other([Own, sequential]))
 def test_a_model_of_one_s_own_is_trained_resumed_and_saved(tmp_path, monkeypatch, make):
     monkeypatch.setitem(resnet.MODELS, "resnet8", lambda shape, classes: make(classes))
     samples.image_folders(tmp_path / "data")
