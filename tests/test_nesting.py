@@ -48,6 +48,8 @@ FOUND = [
     (check_autocast, Case(recurrent, (batch_jacobian,), (), "graph")),
     # Forward mode differentiated the guard of a product that vectorization had replaced.
     (check_autocast, Case(convolutions, (jacobian, forward_mode), (), "graph")),
+    # It also differentiated the rounding of a scale, for which XLA's op has no gradient.
+    (check_autocast, Case(attention, (), (batch_jacobian, forward_mode), "xla")),
     # A list of zeros stayed in float16, since only its copy knew its type.
     (check_per_layer_scales, Case(recurrent, (vectorized_map, function, cond), (), "graph")),
     # The same, where only the loop that it entered knew.

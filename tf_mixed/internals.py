@@ -182,12 +182,11 @@ def override_vectorization(
     converters, create_recorded = pfor._pfor_converter_registry, pfor._create_op
     convert_identity = converters["IdentityN"]
 
-    # A guard that only feeds an annotated op is rebuilt and then left unused. A forward accumulator
-    # differentiates each op as it is made, and so must not see that one.
+    # A forward accumulator differentiates each op as it is made, and raises if it cannot.
     def create_op(op_type: str, *args: Any, **kwargs: Any) -> tf.Operation:
-        old = current_graph()._default_original_op if op_type == "PreventGradient" else None
-        is_unused = old is not None and all(map(annotation_of, old.outputs[0].consumers()))
-        with not_recorded() if is_unused else contextlib.nullcontext():
+        old = current_graph()._default_original_op
+        is_hidden = old is not None and old.type == op_type and _needs_no_derivative(old)
+        with not_recorded() if is_hidden else contextlib.nullcontext():
             return create_recorded(op_type, *args, **kwargs)
 
     # The other outputs of an `IdentityN` bypass it, or their gradients would reach the old result.
@@ -209,6 +208,13 @@ def override_vectorization(
     # This package emits these. TensorFlow would warn, and run each in a loop.
     for op_type in ("Bitcast", "PreventGradient", "XlaOptimizationBarrier", "XlaReducePrecision"):
         converters.setdefault(op_type, convert_elementwise)
+
+
+def _needs_no_derivative(op: tf.Operation) -> bool:
+    if op.type == "XlaReducePrecision":  # as in `without_mantissa`, which is piecewise constant
+        return bool(op.get_attr("mantissa_bits") == 0)
+    # A guard that only feeds an annotated op is rebuilt, and then left unused.
+    return op.type == "PreventGradient" and all(map(annotation_of, op.outputs[0].consumers()))
 
 
 def _vectorize(given: Any, function: Callable[..., tf.Tensor]) -> Any:
