@@ -16,6 +16,7 @@ from tests.nesting import (
     function,
     jacobian,
     map_fn,
+    pooling,
     recurrent,
     vectorized_map,
     while_loop,
@@ -50,6 +51,8 @@ FOUND = [
     (check_autocast, Case(convolutions, (jacobian, forward_mode), (), "graph")),
     # It also differentiated the rounding of a scale, for which XLA's op has no gradient.
     (check_autocast, Case(attention, (), (batch_jacobian, forward_mode), "xla")),
+    # The gradient of max pooling held a `Pad`, which has no third derivative under XLA.
+    (check_autocast, Case(pooling, (), (batch_jacobian, forward_mode), "xla")),
     # A list of zeros stayed in float16, since only its copy knew its type.
     (check_per_layer_scales, Case(recurrent, (vectorized_map, function, cond), (), "graph")),
     # The same, where only the loop that it entered knew.

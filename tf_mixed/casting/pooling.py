@@ -119,6 +119,18 @@ def _spread(
         tiles = tf.where(won, upstream[:, :, None, :, None], 0.0)
         term = tf.reshape(tiles, [-1, rows * strides[0], columns * strides[1], channels])
         term = term[:, : size[0] - top, : size[1] - left]
-        bottom, right = size[0] - top - term.shape[1], size[1] - left - term.shape[2]
-        terms.append(tf.pad(term, [[0, 0], [top, bottom], [left, right], [0, 0]]))
+        terms.append(_padded(term, top, left, size))
     return tf.add_n(terms)
+
+
+def _padded(images: tf.Tensor, top: int, left: int, size: Pair) -> tf.Tensor:
+    """Like `tf.pad`, of which TensorFlow cannot take a third derivative under XLA."""
+    _, height, width, channels = images.shape
+    return tf.raw_ops.StridedSliceGrad(
+        shape=[tf.shape(images)[0], *size, channels],
+        begin=[0, top, left],
+        end=[0, top + height, left + width],
+        strides=[1, 1, 1],
+        dy=images,
+        end_mask=1,
+    )

@@ -24,7 +24,8 @@ _FUSED = _RENAMING | frozenset(
     """Abs Add AddN AddV2 BiasAdd BroadcastTo Cast Elu EluGrad Equal Erf Erfc Exp ExpandDims Fill
     Greater GreaterEqual LeakyRelu LeakyReluGrad Less LessEqual Maximum Minimum Mul Neg Pad Pow
     RealDiv Relu Relu6 Relu6Grad ReluGrad Select SelectV2 Sigmoid SigmoidGrad Slice Softmax Softplus
-    Square SquaredDifference Squeeze StridedSlice Sub Sum Tanh TanhGrad Tile Transpose""".split()
+    Square SquaredDifference Squeeze StridedSlice StridedSliceGrad Sub Sum Tanh TanhGrad Tile
+    Transpose""".split()
 )
 # The bytes that a copy may read for each entry of the operand. A stored tensor costs 4 to read, and
 # the operand itself another 4 to write. The rest is for vectors.
