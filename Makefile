@@ -31,7 +31,7 @@ test: .venv/test horovod
 slow-test: .venv/test horovod
 	$(QUICK_XLA) $(PYTEST) -m "slow and not full"
 
-tutorials-test: .venv/test horovod bert
+tutorials-test: .venv/test horovod
 	$(PYTEST) -m "not full" tests/tutorials/scripts.py
 
 # The executed copies go to build/notebooks.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import nesting
+from tests import marks, nesting
 from tests.nesting import (
     Case,
     attention,
@@ -33,8 +33,9 @@ def test_the_cases_have_every_transformation():
     assert found == {*nesting.DERIVATIVES, *nesting.OTHERS}
 
 
-@pytest.mark.parametrize("case", list(map(nesting.case_of, SEEDS)), ids=str)
-def test_random_cases(case):
+@pytest.mark.parametrize("seed", marks.every_other(SEEDS), ids=lambda s: str(nesting.case_of(s)))
+def test_random_cases(seed):
+    case = nesting.case_of(seed)
     expected = nesting.reference(case)
     for check in nesting.CHECKS:
         check(case, *expected)
@@ -60,6 +61,8 @@ FOUND = [
 ]
 
 
-@pytest.mark.parametrize(("check", "case"), FOUND, ids=[str(case) for _, case in FOUND])
+@pytest.mark.parametrize(
+    ("check", "case"), marks.every_other(FOUND), ids=[str(case) for _, case in FOUND]
+)
 def test_cases_that_once_failed(check, case):
     check(case, *nesting.reference(case))

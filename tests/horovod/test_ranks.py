@@ -9,7 +9,7 @@ from tests.horovod.launch import launch
 
 CORE = ["unbuilt_model_under_xla_with_a_nan_on_one_rank", "compression"]
 ON_FOUR = ["collectives_in_process_sets", "two_process_sets_train_two_models"]
-# CI has no time for these.
+# These take longest, and have a launch of their own.
 LONG = """other_formats_get_no_scaling stock_wrapper_in_eager_execution xla_needs_no_callback
 steps_that_cannot_be_split the_doctor_s_checks_can_fail a_window_with_an_overflow
 resuming_from_other_files a_local_layer_in_fit a_recurrent_model_with_a_short_last_batch""".split()
@@ -41,9 +41,9 @@ def with_launch(*how):
 
 
 def marks(how):
-    """`make test` has the first launch, and `make slow-test` two more."""
-    tier = pytest.mark.slow if how in (("more", "gloo", 2), ("mpi", 2)) else pytest.mark.full
-    return [with_launch(*how), *[tier] * (how != ("gloo", 2))]
+    """`make test` has the shortest launch, and `make slow-test` one more."""
+    tier = pytest.mark.slow if how == ("gloo", 2) else pytest.mark.full
+    return [with_launch(*how), *[tier] * (how != ("mpi", 2))]
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +80,7 @@ def test_scenario(launched, how, name):
     assert len(passed) == how[-1], (result.stdout + result.stderr)[-9000:]
 
 
+@pytest.mark.slow
 @with_launch("gloo", 2)
 def test_a_killed_rank_ends_the_job(launched):
     folder, by_gloo = launched("gloo", 2)
@@ -87,13 +88,13 @@ def test_a_killed_rank_ends_the_job(launched):
     assert (folder / "resume.keras").exists()
 
 
-@pytest.mark.slow
 @with_launch("mpi", 2)
 def test_a_killed_rank_ends_the_job_under_mpi(launched):
     by_mpi = launched("mpi", 2)[1]
     assert by_mpi.returncode != 0 and "signal 9" in by_mpi.stderr
 
 
+@pytest.mark.slow
 @with_launch("gloo", 2)
 def test_a_model_saved_on_a_rank_opens_without_horovod(launched):
     code = """

@@ -7,7 +7,7 @@ from unittest import mock
 import keras
 import pytest
 
-from tests import tools
+from tests import marks, tools
 from tf_mixed import finite, xla
 from tf_mixed.optimizers import update
 
@@ -22,8 +22,8 @@ def pytest_generate_tests(metafunc):
 
     A test runs with each wrapper and in each mode. The pairs of the two rotate from test to test.
     """
-    marks = metafunc.definition.iter_markers("parametrize")
-    marked = keras.tree.flatten([mark.args[0] for mark in marks])
+    given = metafunc.definition.iter_markers("parametrize")
+    marked = keras.tree.flatten([mark.args[0] for mark in given])
     for name, values in (("mode", MODES), ("form", FORMS)):
         if {"wrapper", name} <= set(metafunc.fixturenames) and name not in marked:
             wrappers, start = list(tools.WRAPPERS), zlib.crc32(metafunc.function.__name__.encode())
@@ -65,7 +65,7 @@ def form(request):
         yield request.param
 
 
-@pytest.fixture(params=MODES)
+@pytest.fixture(params=marks.every_other(MODES))
 def mode(request):
     """For a test that applies gradients. Eager steps are the same on every machine."""
     name, _, form = request.param.partition("-")

@@ -186,6 +186,7 @@ def bert(tmp_path_factory):
 
 
 @pytest.mark.xdist_group("bert")
+@pytest.mark.full
 def test_bert_learns_classes_and_spans(bert):
     folder, flags = bert
     questions = [("which is good", "good film", 9), ("which is bad", "bad film", 0)] * 10
