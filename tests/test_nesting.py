@@ -14,6 +14,7 @@ from tests.nesting import (
     exported,
     forward_mode,
     function,
+    grouped,
     jacobian,
     map_fn,
     pooling,
@@ -58,6 +59,8 @@ FOUND = [
     (check_per_layer_scales, Case(recurrent, (vectorized_map, function, cond), (), "graph")),
     # The same, where only the loop that it entered knew.
     (check_per_layer_scales, Case(recurrent, (map_fn,), (while_loop,), "xla")),
+    # A loaded export kept its saved gradient, which held a tensor of another graph.
+    (check_autocast, Case(grouped, (), (vectorized_map, exported, exported), "graph")),
 ]
 
 

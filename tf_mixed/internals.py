@@ -157,11 +157,13 @@ def export_gradients(choose: GradientChooser) -> None:
     def with_gradients(function: Any) -> Iterator[tuple[bytes, tf.Operation]]:
         for name, op in original(function):
             with contextlib.ExitStack() as stack:
-                if name.decode().startswith(_OUR_PREFIX) and (gradient := choose(op)):
-                    registry.register(
-                        tf.autograph.experimental.do_not_convert(gradient), name.decode()
-                    )
-                    stack.callback(registry._registry.pop, name.decode())
+                if gradient := choose(op):
+                    # Loading an export registers the saved gradient, which cannot always be saved
+                    # again: it may hold tensors of another graph.
+                    if loaded := registry._registry.pop(key := name.decode(), None):
+                        stack.callback(registry._registry.update, {key: loaded})
+                    registry.register(tf.autograph.experimental.do_not_convert(gradient), key)
+                    stack.callback(registry._registry.pop, key)
                 yield name, op
 
     save._iterate_op_types = with_gradients
