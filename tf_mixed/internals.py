@@ -120,7 +120,7 @@ def record_on_tapes(
     record.record_operation("TfMixed", [result], list(inputs), backward)
 
 
-_ANNOTATION, _GRADIENT_NAME, _OUR_PREFIX = "_tf_mixed", "_gradient_op_type", "TfMixedGradient-"
+_ANNOTATION = "_tf_mixed"
 GradientChooser = Callable[[tf.Operation], Callable[..., Any] | None]
 
 
@@ -130,7 +130,7 @@ def annotated_identity(tensors: Sequence[tf.Tensor], text: str, is_exported: boo
     If `is_exported`, the op also gets a name under which `export_gradients` saves its gradient.
     """
     result = tf.identity_n(list(tensors))[0]
-    names = {_GRADIENT_NAME: _OUR_PREFIX + uuid.uuid4().hex} if is_exported else {}
+    names = {"_gradient_op_type": f"TfMixedGradient-{uuid.uuid4().hex}"} if is_exported else {}
     for key, value in {_ANNOTATION: text, **names}.items():
         result.op._set_attr(key, tf.compat.v1.AttrValue(s=value.encode()))
     return result
@@ -158,9 +158,10 @@ def export_gradients(choose: GradientChooser) -> None:
         for name, op in original(function):
             with contextlib.ExitStack() as stack:
                 if gradient := choose(op):
+                    key = name.decode()
                     # Loading an export registers the saved gradient, which cannot always be saved
                     # again: it may hold tensors of another graph.
-                    if loaded := registry._registry.pop(key := name.decode(), None):
+                    if loaded := registry._registry.pop(key, None):
                         stack.callback(registry._registry.update, {key: loaded})
                     registry.register(tf.autograph.experimental.do_not_convert(gradient), key)
                     stack.callback(registry._registry.pop, key)
