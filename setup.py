@@ -36,6 +36,7 @@ setup(
             # The newest that `tf_mixed/environment.py` calls tested. Raise both together.
             "keras<3.17",
             "tensorflow<2.23",
+            "grimp",
             "hypothesis",
             "jax",
             "mypy",

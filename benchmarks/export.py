@@ -10,7 +10,6 @@ import functools
 import gzip
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks import workloads
-from tf_mixed.callbacks import undo
+from tf_mixed.fit import rollback
 
 # A method without a suffix skips a step in the form that the package would choose.
 METHODS = (
@@ -37,7 +36,8 @@ def program(
     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     take_step = model.train_step
     if form == "OverflowGuard":  # compiled here with the step, where `fit` runs it around that
-        form, take_step = "", _with_undoing(model)
+        skips = rollback.Skips([model.optimizer.skipped_steps])
+        form, take_step = "", rollback.around(take_step, model, skips)
     step = tf.function(take_step, jit_compile=True, autograph=False)
     model.optimizer.build(model.trainable_variables)
     with workloads.traced_for(gpu, form):
@@ -55,11 +55,6 @@ def program(
         "feedback": [[int(argument), int(output)] for argument, output in aliases],
         "iterations": next(i for i, a in enumerate(arguments) if a is inner.iterations.value),
     }, values
-
-
-def _with_undoing(model: keras.Model) -> Callable[[Any], Any]:
-    undoing = undo.Undoing(model, lambda data: model.train_step(next(data)), [model.optimizer])
-    return lambda batch: undoing(iter([batch]))
 
 
 def _recipe(value: np.ndarray) -> dict[str, Any]:

@@ -19,7 +19,7 @@ import tf_mixed
 from benchmarks import timing, training
 from tests import tools
 from tf_mixed import internals
-from tf_mixed.casting import switch
+from tf_mixed.casting import marking
 from tf_mixed.demo import images
 from tutorials import flan_t5
 
@@ -133,9 +133,9 @@ def _trained(task: Task, model: keras.Model, method: str, seeds: int) -> list[tu
 
 
 def _share_in_16_bits(model: keras.Model) -> str:
-    if not switch.is_on(model):
+    if not marking.is_on(model):
         return "none" if model.compute_dtype == "float32" else "all"
-    types = [p.dtype for x in internals.all_layers(model) for p in switch.products_of(x)]
+    types = [p.dtype for x in internals.all_layers(model) for p in marking.products_of(x)]
     return f"{types.count('float16')} of {len(types)}"
 
 

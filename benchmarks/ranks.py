@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks import timing, workloads
-from tf_mixed.backward import linearity
+from tf_mixed.graph import walk
 from tf_mixed.horovod_setup import loopback
 
 _ROUNDS = 15
@@ -24,16 +24,14 @@ def ranks() -> None:
 def _traffic(model: keras.Model, batch: object) -> str:
     """The collectives in a step's graph."""
     graph = tf.function(model.train_step, autograph=False).get_concrete_function(batch).graph
-    ops = [
-        op for op in linearity.nested_ops(graph.get_operations()) if op.type.startswith("Horovod")
-    ]
+    ops = [op for op in walk.nested_ops(graph.get_operations()) if op.type.startswith("Horovod")]
     tensors = [op.inputs[0] for op in ops]
     sent = sum(t.shape.num_elements() * t.dtype.size for t in tensors if t.shape.is_fully_defined())
     return f"{len(ops)} collectives, {sent / 1e6:.2f} MB in"
 
 
 def as_in_fit(model: keras.Model, batch: object, is_distributed: bool) -> workloads.Stepper:
-    """Steps of one long epoch, with the roll call and the checks of the weights."""
+    """Steps of one long epoch, with the vote and the checks of the weights."""
     import tf_mixed.horovod as hvd
 
     model.make_train_function()
@@ -68,6 +66,11 @@ def main() -> None:
         "two ranks, split XLA, fp16": contender(True, compression=hvd.Compression.fp16),
         "two ranks, plain graph": contender(False),
     }
+
+    without_vote, batch = workloads.compiled(lambda: workloads.convnet(False), "per-layer")
+    hvd.DistributedOptimizer(without_vote.optimizer)
+    traffic.append(_traffic(without_vote, batch))
+    steppers["two ranks, split XLA, no vote"] = workloads.Stepper.of(without_vote, batch).warm_up()
 
     def one_rank() -> None:
         if hvd.rank() == 0:

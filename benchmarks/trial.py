@@ -103,7 +103,7 @@ def _comparison_with_float32(model: keras.Model) -> Callable[[Any, Any], tuple[f
 
     def compare(x: Any, y: Any) -> tuple[float, float]:
         ours = [gradient.numpy() for gradient in as_trained(x, y)]
-        with probe.exactly(model):
+        with probe.in_float32(model):
             exact = [gradient.numpy().astype("float64") for gradient in gradients(x, y)]
         return flushed_and_error(ours, exact)
 

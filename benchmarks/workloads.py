@@ -106,10 +106,10 @@ def compiled(build: Callable[[], Workload], method: str, **how: Any) -> tuple[ke
 
 @contextlib.contextmanager
 def traced_for(gpu: bool, form: str = "") -> Iterator[None]:
-    """Traces as for a GPU or a CPU. `form` forces the guard: "loop", "conditional", "selection"."""
+    """Traces as for a GPU or a CPU. `form` forces the skip: "loop", "conditional", "selection"."""
     with mock.patch.object(finite, "on_cpu", lambda: not gpu):
-        guarded = getattr(update, f"by_{form}") if form else update.guard_under_xla()
-        with mock.patch.object(update, "guard_under_xla", lambda: guarded):
+        run_if = getattr(update, f"by_{form}") if form else update.run_if_under_xla()
+        with mock.patch.object(update, "run_if_under_xla", lambda: run_if):
             yield
 
 

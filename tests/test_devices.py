@@ -9,7 +9,7 @@ from keras import layers
 import tf_mixed
 from tests import models, tools
 from tf_mixed import devices, internals
-from tf_mixed.backward import linearity
+from tf_mixed.graph import walk
 
 
 def test_no_name_leaves_the_device_open():
@@ -31,8 +31,8 @@ def guarded_ops(model, x, y):
     guard = keras.callbacks.CallbackList([tf_mixed.OverflowGuard()], True, model=model)
     model.make_train_function()
     guard.on_train_begin()
-    step = tf.function(lambda: model.train_function._undoing(iter([(x, y)])), autograph=False)
-    return linearity.nested_ops(step.get_concrete_function().graph.get_operations())
+    step = tf.function(lambda: model.train_function(iter([(x, y)])), autograph=False)
+    return walk.nested_ops(step.get_concrete_function().graph.get_operations())
 
 
 @pytest.mark.parametrize("is_off", [False, True])

@@ -54,7 +54,7 @@ def test_wrong_gradients(method, monkeypatch):
 
 def test_an_overflow_that_is_applied(monkeypatch):
     monkeypatch.setattr(update, "_check_each", lambda _: tf.constant(True))
-    monkeypatch.setattr(step.xla, "pays_off", lambda _: False)
+    monkeypatch.setattr(step.xla, "is_worth_compiling", lambda _: False)
     assert "was not skipped" in failure(training.gradients, "convolutional", "autocast", False)
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 from tests import tools
-from tf_mixed import internals
+from tf_mixed import internals, scopes
 
 
 def test_every_adapter_is_tested_here():
@@ -50,7 +50,7 @@ def test_the_graph_and_whether_it_will_be_compiled():
 
 
 def test_a_stored_tensor_reaches_xla_behind_a_barrier():
-    function = tf.function(lambda x: internals.stored(x + 1) * 2, jit_compile=True)
+    function = tf.function(lambda x: internals.optimization_barrier(x + 1) * 2, jit_compile=True)
     assert "opt-barrier" in function.experimental_get_compiler_ir(tf.ones(2))(stage="hlo")
     assert function(tf.ones(2)).numpy().tolist() == [4, 4]
 
@@ -217,7 +217,7 @@ def test_unseen_variables_cause_no_second_trace():
         assert read() == 3
         return len(calls)
 
-    assert (traces(internals.unseen_by_tracing), traces(contextlib.nullcontext)) == (1, 2)
+    assert (traces(internals.without_retracing), traces(contextlib.nullcontext)) == (1, 2)
 
 
 def test_recording():
@@ -312,7 +312,7 @@ def test_reduced_gradients_are_applied_once_and_within_a_conditional(mirrored):
     )()
     assert [copy.numpy() for copy in variable.value.values] == [0.25, 0.25]
     # The name that is shadowed must be the one that TensorFlow asks.
-    with mirrored.scope(), internals.shadowed(mirrored.extended, "_use_merge_call", lambda: False):
+    with mirrored.scope(), scopes.shadowed(mirrored.extended, "_use_merge_call", lambda: False):
         assert tf.__internal__.distribute.strategy_supports_no_merge_call()
     with mirrored.scope():
         assert not tf.__internal__.distribute.strategy_supports_no_merge_call()
@@ -416,16 +416,12 @@ def test_a_compiled_model(tmp_path):
     assert type(keras.saving.load_model(tmp_path / "a.keras").optimizer) is keras.optimizers.Adam
 
 
-def test_an_epoch_s_logs_and_the_other_callbacks():
-    model, found = keras.Sequential([layers.Dense(1)]), []
+def test_an_epoch_s_logs_and_the_train_function():
+    model = keras.Sequential([layers.Dense(1)])
     model.compile("sgd", "mse", run_eagerly=True)
     internals.on_epoch_logs(model, lambda logs, original: {**original(logs), "more": 1})
-    asking = keras.callbacks.LambdaCallback(
-        on_train_begin=lambda _: found.extend(internals.fellow_callbacks())
-    )
-    history = model.fit(X, X, verbose=0, callbacks=[asking])
-    assert history.history["more"] == [1] and found == [asking, history]
-    assert internals.fellow_callbacks() == []
+    assert model.fit(X, X, verbose=0).history["more"] == [1]
+    assert callable(internals.train_function_of(model)) and not internals.train_function_of(None)
     internals.on_epoch_logs(model, None)
     assert list(model.fit(X, X, verbose=0).history) == ["loss"]
 
@@ -450,11 +446,10 @@ def test_batch_normalization_takes_the_given_moments(monkeypatch):
         Given()
 
 
-def test_what_a_trace_writes():
-    read, written = tf.Variable([1.0]), tf.Variable([1.0])
-    inner = tf.function(lambda: written.assign_add(tf.gather(read, [0])))
+def test_the_side_effects_of_a_trace():
+    written = tf.Variable(1.0)
+    inner = tf.function(lambda: written.assign_add(1.0))
     traced = tf.function(lambda: inner()).get_concrete_function()
-    assert [id(variable) for variable in internals.written_variables(traced)] == [id(written)]
     assert [op.type for op in internals.side_effects(traced.graph)] == ["StatefulPartitionedCall"]
 
 
@@ -470,14 +465,3 @@ def test_seeds():
     (seed,) = layers.Dropout(0.5).variables
     assert internals.is_seed(seed) and internals.is_seed(seed.value)
     assert not internals.is_seed(keras.Variable(1.0))
-
-
-def test_a_callback_can_be_added_to_a_running_fit():
-    model, ended = keras.Sequential([layers.Dense(X.shape[1])]), []
-    model.compile("sgd", "mse", run_eagerly=True)
-    last = keras.callbacks.LambdaCallback(on_train_end=ended.append)
-    adding = keras.callbacks.LambdaCallback(
-        on_train_begin=lambda _: internals.callbacks_of_fit(model).append(last)
-    )
-    model.fit(X, X, verbose=0, callbacks=[adding])
-    assert len(ended) == 1 and internals.callbacks_of_fit(model) is None

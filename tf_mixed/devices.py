@@ -16,7 +16,7 @@ _SIZE_VARIABLES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_ST
 
 
 def on(device: str) -> contextlib.AbstractContextManager[Any]:
-    """`tf.device`, where no name leaves the choice open. In eager mode, TensorFlow's is the CPU."""
+    """Like `tf.device`, but an empty name changes nothing. TensorFlow would take the CPU."""
     return tf.device(device) if device else contextlib.nullcontext()
 
 
@@ -26,7 +26,7 @@ def may_use_xla() -> bool:
 
 
 def has_nvidia_card() -> bool:
-    """Whether or not TensorFlow finds the libraries for it."""
+    """Whether the machine has one, even if TensorFlow lacks the libraries to use it."""
     return any(Path("/dev").glob("nvidia[0-9]*"))
 
 
@@ -35,7 +35,7 @@ def launched_processes() -> int:
 
 
 def uuid_of(gpu: tf.config.PhysicalDevice) -> str:
-    """An index says nothing across processes: a scheduler may show each its own GPU as number 0."""
+    """Identifies a GPU across processes. A scheduler may show each process its own as number 0."""
     driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     uuid, index = ctypes.create_string_buffer(16), int(gpu.name.rpartition(":")[2])
     status = (

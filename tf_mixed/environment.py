@@ -14,7 +14,7 @@ _BACKEND_FIX = (
 
 
 def require_keras_3_on_tensorflow() -> None:
-    # Asked first, because importing Keras for a backend that is not installed fails obscurely.
+    # Check the variable first: importing Keras for a backend that is not installed fails obscurely.
     _require_tensorflow(os.environ.get("KERAS_BACKEND") or "tensorflow")
     import keras
 

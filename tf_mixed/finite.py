@@ -98,5 +98,5 @@ _compiled = tf.function(_each_finite, jit_compile=True, autograph=False)
 
 
 def _each_finite_compiled(tensors: list[tf.Tensor]) -> tf.Tensor:
-    # Through a concrete function, or TensorFlow warns of retracing after a few different lists.
+    # Call a concrete function. Otherwise TensorFlow warns of retracing after a few lists.
     return _compiled.get_concrete_function(tensors)(tensors)

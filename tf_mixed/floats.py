@@ -44,14 +44,14 @@ def times(tensor: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
 
 def floor_to_power_of_two(value: tf.Tensor) -> tf.Tensor:
     """The largest power of two at or below a positive float32, by clearing its mantissa."""
-    # Unsigned, because TensorFlow keeps int32 tensors on the host.
+    # Use unsigned integers: TensorFlow keeps int32 tensors on the host.
     bits = tf.bitwise.bitwise_and(tf.bitcast(value, tf.uint32), tf.constant(0x7F800000, tf.uint32))
     return tf.bitcast(bits, tf.float32)
 
 
 def nearest_power_of_two(value: tf.Tensor) -> tf.Tensor:
-    """From 2/3 to 4/3 of a positive float32."""
-    if internals.in_xla():  # one op, which can end the kernel of a sum
+    """The power of two that lies between 2/3 and 4/3 of a positive float32."""
+    if internals.in_xla():  # XLA can fuse this one op into the kernel of a preceding sum
         return tf.stop_gradient(internals.without_mantissa(value))
     return floor_to_power_of_two(value * (4 / 3))
 
@@ -94,7 +94,7 @@ def peaks(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
         return tf.stack([peak(tensor) for tensor in tensors])
     columns = [tf.reshape(peak(tensors[i], first), [-1]) for i, first in axes.items()]
     width = max(column.shape[0] for column in columns)
-    # With neither a pad nor a gather, which would keep `xla.py` from compiling the update.
+    # Avoid `pad` and `gather`: `xla.py` does not compile an update that holds either.
     rows = tf.stack([tf.concat([c, tf.zeros(width - c.shape[0])], 0) for c in columns])
     shared = dict(zip(axes, tf.unstack(tf.reduce_max(rows, axis=1)), strict=True))
     return tf.stack([shared[i] if i in shared else peak(t) for i, t in enumerate(tensors)])

@@ -29,7 +29,7 @@ from tensorflow.python.eager.polymorphic_function import (
     function_context,
     polymorphic_function,
 )
-from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, ops
+from tensorflow.python.framework import op_callbacks, ops
 from tensorflow.python.ops import (
     control_flow_util,
     gen_random_ops,
@@ -38,6 +38,8 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import save
+
+from tf_mixed import scopes
 
 
 def current_graph() -> Any:
@@ -62,21 +64,16 @@ def in_xla() -> bool:
 _COMPILED_LATER = contextvars.ContextVar("compiled_later", default=False)
 
 
-@contextlib.contextmanager
-def compiled_later() -> Iterator[None]:
+def compiled_later() -> contextlib.AbstractContextManager[None]:
     """For code that is traced first, and handed to XLA afterwards."""
-    token = _COMPILED_LATER.set(True)
-    try:
-        yield
-    finally:
-        _COMPILED_LATER.reset(token)
+    return scopes.assigned(_COMPILED_LATER, True)
 
 
 def will_be_compiled() -> bool:
     return in_xla() or _COMPILED_LATER.get()
 
 
-def stored(tensor: tf.Tensor) -> tf.Tensor:
+def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
     """Makes XLA compute `tensor` once and keep it, rather than anew in each consumer."""
     return gen_xla_ops.xla_optimization_barrier([tensor])[0] if in_xla() else tensor
 
@@ -86,20 +83,15 @@ def without_mantissa(tensor: tf.Tensor) -> tf.Tensor:
     return gen_xla_ops.xla_reduce_precision(tensor, exponent_bits=8, mantissa_bits=0)
 
 
-@contextlib.contextmanager
-def unseen_by_tracing() -> Iterator[None]:
-    """For use in `tf.init_scope`. A `tf.function` that sees variables being made traces again."""
+def without_retracing() -> contextlib.AbstractContextManager[None]:
+    """Hides new variables from a `tf.function`, which would trace again. Needs `tf.init_scope`."""
     graph = tf.compat.v1.get_default_graph()
-    creators = graph._variable_creator_stack
-    graph._variable_creator_stack = [
+    creators = [
         (priority, creator)
-        for priority, creator in creators
+        for priority, creator in graph._variable_creator_stack
         if getattr(creator, "__name__", "") != "variable_capturing_scope"
     ]
-    try:
-        yield
-    finally:
-        graph._variable_creator_stack = creators
+    return scopes.patched(graph, "_variable_creator_stack", creators)
 
 
 def is_recorded(tensors: Sequence[tf.Tensor]) -> bool:
@@ -116,7 +108,7 @@ def not_recorded() -> contextlib.AbstractContextManager[None]:
 def record_on_tapes(
     result: tf.Tensor, inputs: Sequence[tf.Tensor], backward: Callable[[Any], Sequence[Any]]
 ) -> None:
-    """Tells them of one op. An accumulator derives the forward mode from `backward`."""
+    """Records one op on all open tapes. An accumulator derives the forward mode from `backward`."""
     record.record_operation("TfMixed", [result], list(inputs), backward)
 
 
@@ -247,15 +239,6 @@ def side_effects(graph: tf.Graph) -> list[tf.Operation]:
     return list(graph.control_outputs)
 
 
-def written_variables(traced: Any) -> list[tf.Variable]:
-    """Those that a traced function may assign to."""
-    graph = traced.graph
-    positions = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
-    only_read = {graph.inputs[position].ref() for position in positions}
-    written = {id(outer) for outer, inner in graph.captures if inner.ref() not in only_read}
-    return [variable for variable in traced.variables if id(variable.handle) in written]
-
-
 def called_graphs(op: tf.Operation) -> dict[str, list[tf.Graph]]:
     """The bodies of a call, loop or conditional, by the attribute that names them."""
     graphs = {}
@@ -332,7 +315,7 @@ class Caller(NamedTuple):
 
 
 def caller() -> Caller:
-    """Of the op for which this package was called."""
+    """Describes who asked for the op that this package has intercepted."""
     stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     frames = list(itertools.dropwhile(lambda f: _module(f).startswith("tf_mixed."), stack))
     modules = list(map(_module, frames))
@@ -343,7 +326,7 @@ def caller() -> Caller:
         depth = modules.index(_CUSTOM_GRADIENT)
         # `tf.recompute_grad` runs a layer again, and then does use the gradients of its ops.
         is_recomputed = frames[depth].f_code.co_name.startswith("inner")
-        has_custom_gradient = not (is_recomputed and "tf_mixed.casting.switch" in modules[:depth])
+        has_custom_gradient = not (is_recomputed and "tf_mixed.casting.marking" in modules[:depth])
     is_in_loop = tf.executing_eagerly() and _LOOP in modules
     return Caller(
         any(name.startswith(_NUMERICAL) for name in library),
@@ -360,15 +343,10 @@ def _module(frame: types.FrameType) -> str:
 _TRACE_KEYS = contextvars.ContextVar[frozenset[Hashable]]("trace_keys", default=frozenset())
 
 
-@contextlib.contextmanager
-def traced_as(key: Hashable) -> Iterator[None]:
+def traced_as(key: Hashable) -> contextlib.AbstractContextManager[None]:
     """Has each `tf.function` that is called meanwhile keep separate traces for `key`."""
     _key_traces()
-    token = _TRACE_KEYS.set(_TRACE_KEYS.get() | {key})
-    try:
-        yield
-    finally:
-        _TRACE_KEYS.reset(token)
+    return scopes.assigned(_TRACE_KEYS, _TRACE_KEYS.get() | {key})
 
 
 @functools.cache
@@ -403,18 +381,14 @@ def after_function_calls(note: Callable[[tf.Graph, bool], None]) -> None:
     concrete_function.ConcreteFunction._call_flat = call_flat
 
 
-@contextlib.contextmanager
-def functions_run_eagerly() -> Iterator[None]:
-    """In this thread. Compiled ones stay so, since only XLA has some ops on a CPU."""
+def functions_run_eagerly() -> contextlib.AbstractContextManager[None]:
+    """Runs this thread's `tf.function`s eagerly. Compiled ones stay so: only XLA has some ops."""
     kind, thread = polymorphic_function.Function, threading.get_ident()
     original = kind._run_functions_eagerly
-    kind._run_functions_eagerly = property(
+    is_eager = property(
         lambda f: original.fget(f) or (threading.get_ident() == thread and not f._jit_compile)
     )
-    try:
-        yield
-    finally:
-        kind._run_functions_eagerly = original
+    return scopes.patched(kind, "_run_functions_eagerly", is_eager)
 
 
 def op_gradients(
@@ -469,8 +443,8 @@ def random_ops_by(draw: Callable[[str, Any, tf.DType], tf.Tensor]) -> Iterator[N
 
     with contextlib.ExitStack() as stack:
         for module, name, distribution in _RANDOM_OPS:
-            stack.callback(setattr, module, name, original := getattr(module, name))
-            setattr(module, name, functools.partial(diverted, original, distribution))
+            function = functools.partial(diverted, getattr(module, name), distribution)
+            stack.enter_context(scopes.patched(module, name, function))
         yield
 
 
@@ -491,21 +465,8 @@ def apply_reduced(optimizer: keras.Optimizer, gradients: Sequence[Any], variable
     with contextlib.ExitStack() as stack:
         if tf.distribute.has_strategy():
             extended = tf.distribute.get_strategy().extended
-            stack.enter_context(shadowed(extended, "_use_merge_call", lambda: False))
+            stack.enter_context(scopes.shadowed(extended, "_use_merge_call", lambda: False))
         optimizer.apply(gradients, variables)
-
-
-@contextlib.contextmanager
-def shadowed(target: Any, name: str, value: Any) -> Iterator[None]:
-    """Gives one object another method for a while, unseen by Keras's attribute tracking."""
-    attributes = vars(target)
-    saved = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(saved)
 
 
 def members(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
@@ -595,24 +556,13 @@ def export_with(owner: Any, variables: Callable[[], Sequence[tf.Variable]]) -> N
     vars(owner)["_trackable_children"] = children
 
 
-def fellow_callbacks() -> list[keras.callbacks.Callback]:
-    """All callbacks of the `fit` whose event is being handled. Keras tells none of the others."""
-    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    lists = (caller for caller in callers if isinstance(caller, keras.callbacks.CallbackList))
-    return next((list(found.callbacks) for found in lists), [])
-
-
-def callbacks_of_fit(model: keras.Model) -> list[keras.callbacks.Callback] | None:
-    """The very list that this model's running `fit` calls, to add to. None outside a `fit`."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == "fit" and frame.f_locals.get("self") is model:
-            found = frame.f_locals.get("callbacks")
-            return found.callbacks if isinstance(found, keras.callbacks.CallbackList) else None
-    return None
+def train_function_of(model: Any) -> Any:
+    """None if there is none. A `CallbackList` takes any object for its model."""
+    return getattr(model, "train_function", None)
 
 
 def compiled_with(model: keras.Layer, name: Literal["optimizer", "loss"]) -> Any:
-    """None unless it is a compiled model."""
+    """Its optimizer or its loss, or None unless it is a compiled model."""
     return getattr(model, name, None)
 
 
@@ -626,7 +576,7 @@ def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
 
 
 def symbolic_inputs(model: keras.Layer) -> list[keras.KerasTensor]:
-    """Flat, of a functional or a built sequential model. Empty for any other."""
+    """The flat inputs of a functional or a built sequential model. Any other has none."""
     return list(getattr(model, "inputs", None) or ())
 
 
@@ -636,7 +586,7 @@ def input_structure(model: keras.Model) -> Any:
 
 
 def output_names(model: keras.Model) -> list[str]:
-    """Of a functional model. Empty for any other."""
+    """Those of a functional model. Any other has none."""
     return list(getattr(model, "output_names", None) or ())
 
 
@@ -702,14 +652,11 @@ def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
     return operation, list(operation._inbound_nodes[node_index].input_tensors)
 
 
-@contextlib.contextmanager
-def retyped(item: keras.KerasTensor | keras.layers.InputLayer, dtype: str) -> Iterator[None]:
+def retyped(
+    item: keras.KerasTensor | keras.layers.InputLayer, dtype: str
+) -> contextlib.AbstractContextManager[None]:
     """Gives a symbolic tensor or an input layer another dtype for a while."""
-    original, item._dtype = item._dtype, dtype
-    try:
-        yield
-    finally:
-        item._dtype = original
+    return scopes.patched(item, "_dtype", dtype)
 
 
 def copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:

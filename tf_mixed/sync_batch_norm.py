@@ -38,7 +38,7 @@ class SyncBatchNormalization(internals.BatchNormalizationWithMoments):
         if mask is not None:
             weights *= tf.cast(mask, inputs.dtype)[..., None]
             inputs = tf.where(weights > 0, inputs, tf.zeros_like(inputs))
-        # Two rounds, since the mean of squares minus the squared mean cancels badly.
+        # Reduce twice: the mean of squares minus the squared mean would lose digits.
         sums = [tf.reduce_sum(t, axes, keepdims=True) for t in (inputs, weights)]
         total, count = tf.unstack(self._summing(tf.stack(sums)))
         mean = tf.math.divide_no_nan(total, count)

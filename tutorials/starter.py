@@ -46,9 +46,9 @@ if ranks > 1:
     import tf_mixed.horovod as hvd  # ours
 
     hvd.init()  # ours: joins the other ranks
+    hvd.assert_all_joined()  # ours: raises if the launcher left each rank to train alone
     hvd.pin_gpu()  # ours: takes this rank's GPU
     rank = hvd.rank()  # ours
-    assert hvd.size() == ranks, "Each rank would train alone. Launch with `srun --mpi=pmix`."
 
 found = sorted(options.data.glob("[!.]*/[!.]*"))  # CLASS/FILE, and nothing hidden
 files = [path for path in found if path.suffix.lower() in Image.registered_extensions()]

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from tests import marks, models, tools
-from tf_mixed.backward import linearity
+from tf_mixed.graph import op_types, walk
 
 X = tf.constant(models.normal(32, 8))
 
@@ -162,7 +162,7 @@ def live_in(graph):
         if (op := pending.pop()) not in live:
             live.add(op)
             pending += [t.op for t in op.inputs] + op.control_inputs
-    inner = (live_in(body) for op in live for body in linearity.bodies(op))
+    inner = (live_in(body) for op in live for body in walk.bodies(op))
     return sum(inner, collections.Counter(op.type for op in live))
 
 
@@ -189,7 +189,7 @@ def side_effect():
 def test_no_backward_work_is_added_or_done_twice(builder):
     with tools.ignoring("has a side effect"):
         ours, stock = live_ops(builder, tools.Adaptive), live_ops(builder, tools.Stock)
-    heavy = [*linearity.PRODUCTS, "TanhGrad", "SigmoidGrad"]
+    heavy = [*op_types.PRODUCTS, "TanhGrad", "SigmoidGrad"]
     # Stock's nested function also has the gradient of its input, which nothing reads.
     stock["MatMul"] -= builder is models.STRUCTURES["nested function"]
     assert {kind: ours[kind] for kind in heavy} == {kind: stock[kind] for kind in heavy}

@@ -14,6 +14,7 @@ from tests import marks, models, tools
 from tests.casting import cases
 from tests.casting.cases import Custom, chain, dense
 from tf_mixed.backward import linearity
+from tf_mixed.graph import op_types, walk
 
 X = models.normal(8, cases.WIDTH)
 
@@ -25,8 +26,8 @@ def simple():
 def product_types(function, *arguments):
     """The type of each product in the graph of `function`."""
     graph = tf.function(function).get_concrete_function(*arguments).graph
-    found = linearity.nested_ops(graph.get_operations())
-    return [op.outputs[0].dtype.name for op in found if op.type in linearity.PRODUCTS]
+    found = walk.nested_ops(graph.get_operations())
+    return [op.outputs[0].dtype.name for op in found if op.type in op_types.PRODUCTS]
 
 
 @pytest.mark.parametrize(

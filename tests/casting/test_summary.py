@@ -14,7 +14,7 @@ import tf_mixed
 from tests import models
 from tests.casting import cases
 from tests.casting.cases import Custom, chain, dense
-from tf_mixed.backward import linearity
+from tf_mixed.graph import walk
 
 X = models.normal(8, cases.WIDTH)
 KERNEL = models.normal(16, 16)
@@ -38,7 +38,7 @@ def dtype_of(op):
 def products_in(function, x, xla=False):
     """How often the graph has each op with each type of operand."""
     graph = tf.function(function, jit_compile=xla).get_concrete_function(x).graph
-    found = (op for op in linearity.nested_ops(graph.get_operations()) if _PRODUCT.search(op.type))
+    found = (op for op in walk.nested_ops(graph.get_operations()) if _PRODUCT.search(op.type))
     return collections.Counter((op.type, dtype_of(op)) for op in found)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-from unittest import mock
 
 import keras
 import numpy as np
@@ -23,8 +22,6 @@ from tests.horovod.common import (
     scenario,
     sgd,
 )
-from tf_mixed.horovod.riding import Riding
-from tf_mixed.horovod.team import Team
 
 
 def compiled(kind="functional", seed=None, **how):
@@ -121,25 +118,18 @@ def uneven_data_without_the_callback(folder):
 
 
 @scenario
-def the_roll_call_rides_on_the_step(folder):
+def uneven_data_over_two_epochs(folder):
     for at_once, is_length_known in ((1, False), (4, True)):
         model = compiled(steps_per_execution=at_once, jit_compile=at_once > 1)
         dataset = batches(14 if hvd.rank() else 11, is_length_known)
-        with (
-            mock.patch.object(Team, "maximum", autospec=True, side_effect=Team.maximum) as calls,
-            mock.patch.object(Riding, "one", autospec=True, side_effect=Riding.one) as singles,
-            warns_on(range(1, hvd.size()), "ran out of data"),
-        ):
+        with warns_on(range(1, hvd.size()), "ran out of data"):
             fit_batches(model, dataset, epochs=2)
-        # After the first, those that end each epoch, begin the second, and end the run.
-        assert [call.args[2] for call in calls.call_args_list].count("roll_call") == 4
-        assert singles.call_count == (22 if at_once == 1 else 1)
         joined = [np.tile(a[: 11 * SHARD * hvd.size()], (2, 1)) for a in data(steps=16)]
         assert_like_one_process(model, "functional", sgd(), joined, tolerance=1e-5)
 
 
 @scenario
-def a_stop_in_mid_epoch_leaves_no_trace_of_the_void_step(folder):
+def a_stop_in_mid_epoch_ends_all_after_that_step(folder):
     for at_once, stopping in ((1, [1]), (2, [0]), (2, range(hvd.size()))):
         keras.utils.set_random_seed(hvd.rank())
         stack = [layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.5), layers.Dense(1)]
@@ -188,3 +178,42 @@ def a_callback_that_trains_on_a_batch_of_its_own(folder):
     steps = [a.reshape(16, -1, a.shape[-1])[[0, 1, 15, 2, 3]] for a in data(steps=16)]
     joined = [a.reshape(-1, a.shape[-1]) for a in steps]
     assert_like_one_process(model, "functional", sgd(), joined, tolerance=1e-6)
+
+
+@scenario
+def a_fit_that_cannot_be_hooked_says_so(folder):
+    model, keras_fit = compiled(seed=0), keras.Model.fit.__wrapped__  # as a subclass's copy of it
+    with pytest.warns(UserWarning, match="could not attach.*will hang.*BroadcastGlobalVariables"):
+        keras_fit(model, batches(2), shuffle=False, verbose=0)
+
+    # Its advice holds.
+    model, callbacks = compiled(), [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+    with warns_on(range(1, hvd.size()), "ran out of data"):
+        keras_fit(model, batches(2 + hvd.rank()), shuffle=False, verbose=0, callbacks=callbacks)
+    assert_identical(model)
+
+
+@scenario
+def loops_of_the_user_s_own(folder):
+    model, (x, y) = compiled(seed=0), data(hvd.rank(), steps=1)
+    logging = keras.callbacks.CallbackList([], True, model=model)  # one rank's list holds no vote
+    if hvd.rank() == 0:
+        logging.on_train_begin()
+    model.train_on_batch(x, y)
+    if hvd.rank() == 0:
+        logging.on_train_end()
+
+    (callback := hvd.callbacks.BroadcastGlobalVariablesCallback(0)).set_model(model)
+    callback.on_train_begin()
+    callback.on_epoch_begin(0)
+    model.train_on_batch(x, y)
+    callback.on_epoch_end(0)
+    callback.on_train_end()
+    model.train_on_batch(x, y)
+
+    failing = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.fit(batches(1), shuffle=False, verbose=0, callbacks=[failing])
+    model.train_on_batch(x, y)
+    assert model.optimizer.iterations.numpy() == 5
+    assert_identical(model)

@@ -28,10 +28,11 @@ from tests.horovod.common import (
     trained,
     without,
 )
-from tf_mixed import internals, xla
-from tf_mixed.backward import linearity
+from tf_mixed import internals
 from tf_mixed.doctor import ranks as doctor
 from tf_mixed.errors import UserError
+from tf_mixed.fit import split
+from tf_mixed.graph import walk
 
 
 @scenario
@@ -130,9 +131,9 @@ def synchronised_batch_norm(folder):
 
 def split_ops(model):
     """The op types of a split step: those under XLA, and those outside."""
-    step = tf.function(xla.cut_step(model, model.train_step), autograph=False)
+    step = tf.function(split.split_step(model, model.train_step), autograph=False)
     ops = step.get_concrete_function(data(0)).graph.get_operations()
-    compiled = linearity.nested_ops([op for op in ops if internals.must_compile(op)])
+    compiled = walk.nested_ops([op for op in ops if internals.must_compile(op)])
     return {op.type for op in compiled}, {op.type for op in ops}
 
 
@@ -155,7 +156,7 @@ def xla_needs_no_callback(folder):
     x, y = data(hvd.rank())
     model.train_on_batch(x[:SHARD], y[:SHARD])
     model.fit(x[SHARD:], y[SHARD:], SHARD, shuffle=False, verbose=0)
-    assert model.jit_compile and model.train_function.is_cut
+    assert model.jit_compile and model.train_function.is_split
     assert_like_one_process(model, "functional", sgd(), data())
 
 
@@ -215,8 +216,9 @@ def tape_with_a_run_of_nans_on_one_rank(folder):
 
 @scenario
 def the_doctor_s_checks_can_fail(folder):
-    with pytest.raises(UserError, match="would train alone"):
-        doctor.join(hvd.size() + 1)
+    one_more = mock.patch.dict("os.environ", HOROVOD_SIZE=str(hvd.size() + 1))
+    with one_more, pytest.raises(UserError, match="would train alone"):
+        doctor.join()
     assert doctor.worst(("a", hvd.rank() == 0, "b")) == ("a", False, "On rank 1: b")
     with (
         mock.patch.object(doctor, "_device", lambda: "GPU"),
@@ -239,7 +241,7 @@ def nothing_is_compiled_when_xla_is_off(folder):
         )
         model.compile(optimizer, "mse", jit_compile=False)
         graph = tf.function(model.train_step, autograph=False).get_concrete_function(data(0)).graph
-    ops = linearity.nested_ops(graph.get_operations())
+    ops = walk.nested_ops(graph.get_operations())
     assert "HorovodAlltoall" in {op.type for op in ops} and not any(
         map(internals.must_compile, ops)
     )
@@ -329,7 +331,7 @@ def the_guard_stops_all_ranks(folder):
         history = fit(model, x, y, [guard, monitor], epochs=3).history
     assert guard.stopped and history["skipped_steps"] == [3] and np.isfinite(history["loss"][0])
     assert tf_mixed.all_finite(model.weights)
-    assert not model.train_function.listeners and model.jit_compile
+    assert not model.train_function.clients and model.jit_compile
 
 
 @scenario

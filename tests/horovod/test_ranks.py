@@ -29,7 +29,7 @@ LAUNCHES = {
     ("gloo", 4): [*CORE, "collectives", *ON_FOUR, "buckets_leave_one_after_another"],
     ("mpi", 4): ["bare_optimizer_in_a_graph", "more_collectives", "adasum", ON_FOUR[0], "resume"],
     ("hosts", 2): [
-        *("buckets_leave_one_after_another", "the_roll_call_rides_on_the_step"),
+        *("buckets_leave_one_after_another", "uneven_data_over_two_epochs"),
         *("compression", "an_empty_shard_is_named"),
     ],
 }

@@ -51,7 +51,9 @@ def guarded_by(form):
 
     with (
         mock.patch.object(finite, "on_cpu", lambda: form == "loop"),
-        mock.patch.object(xla, "pays_off", lambda _: True),  # as for a model of a real size
+        mock.patch.object(
+            xla, "is_worth_compiling", lambda _: True
+        ),  # as for a model of a real size
         mock.patch.multiple(update, **{f"by_{name}": noting(name) for name in FORMS}),
     ):
         yield

@@ -89,6 +89,20 @@ def test_a_refresh_happens_on_every_nth_step_only():
     assert scales[0] == scales[2] < scales[3] == scales[5] < scales[6]
 
 
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_a_layer_without_a_scale_of_its_own_reports_the_outer_one(is_eager):
+    body = layers.Dense(4, dtype="mixed_float16", name="body")
+    model = keras.Sequential([keras.Input((2,)), body, layers.Dense(1, name="head")])
+    optimizer, x = Adaptive(keras.optimizers.SGD(), 64.0, 2), np.ones((4, 2))
+    model.compile(optimizer, "mse", run_eagerly=is_eager)
+    for factor, outer in ((1, 64), (np.nan, 32), (1, 32), (1, 64)):
+        with tools.ignoring("eager execution"):
+            model.train_on_batch(x, x[:, :1] * factor)
+        *_, of_body, of_head = optimizer.layer_scales.values()
+        assert of_head == optimizer.dynamic_scale.numpy() == outer
+        assert of_body == outer or not is_eager
+
+
 def huge_loss(recurrent):
     inputs = keras.Input((4, 2))
     hidden = layers.GRU(8)(inputs) if recurrent else layers.Flatten()(inputs)

@@ -8,7 +8,7 @@ from pytest import approx
 
 from tests import marks, tools
 from tf_mixed import finite, internals
-from tf_mixed.backward import linearity
+from tf_mixed.graph import walk
 from tf_mixed.optimizers import update
 
 BUILT_IN = "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Nadam RMSprop SGD".split()
@@ -16,10 +16,8 @@ BUILT_IN = "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Nadam RM
 
 def compiled_ops(function, *arguments):
     graph = function.get_concrete_function(*arguments).graph
-    calls = [
-        op for op in linearity.nested_ops(graph.get_operations()) if internals.must_compile(op)
-    ]
-    return linearity.nested_ops(calls)
+    calls = [op for op in walk.nested_ops(graph.get_operations()) if internals.must_compile(op)]
+    return walk.nested_ops(calls)
 
 
 def updates_under_xla(toy):
@@ -121,7 +119,7 @@ def test_the_form_for_gpus_restores_all_that_a_skipped_update_wrote(monkeypatch,
     calls = tf.Variable(0.0)
     expected = run(1, 2, 3, 4)
     monkeypatch.setattr(finite, "on_cpu", lambda: False)
-    assert update.guard_under_xla() is update.by_selection
+    assert update.run_if_under_xla() is update.by_selection
     for got, value in zip(run(1, np.nan, 2, np.inf, 3, 4), expected, strict=True):
         tools.assert_close(got, value, rtol=1e-6)
     assert calls.numpy() == 4

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from scipy.special import erfinv
 
 from tests import models, tools
-from tf_mixed.backward import products
+from tf_mixed.graph import axes, op_types
+from tf_mixed.graph.call import Call
 from tf_mixed.rules.approx_range import ApproxRange
 from tf_mixed.rules.layers import Product
 
@@ -86,8 +87,8 @@ def test_terms_are_output_units_times_kernel_area(forward, weight_shape, terms):
     @tf.function
     def count(x, w):
         op = tf.gradients(forward(x, w), x)[0].op
-        while op.type not in products.linearity.PRODUCTS:
+        while op.type not in op_types.PRODUCTS:
             op = op.inputs[0].op
-        return products.describe(op, op.inputs, 0).terms
+        return axes.terms_when_run(Call.of(op))
 
     assert int(count(tf.ones((1, 4, 4, 3)), tf.ones(weight_shape))) == terms

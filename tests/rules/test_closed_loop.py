@@ -20,11 +20,11 @@ class Batch(NamedTuple):
     gain: float = 0.0
     peak: float = -20.0
     hidden_gain: float = 0.0  # of a value that no one measures
-    faint: bool = False  # what follows is tiny, whatever the scale
+    near_underflow: bool = False  # what follows is tiny, whatever the scale
 
 
 @tf.function(autograph=False)
-def step(state, outer, gain, peak, hidden_gain, faint):
+def step(state, outer, gain, peak, hidden_gain, near_underflow):
     reference = 2.0**peak * outer.dynamic_scale
     view = SiteView(None, reference, 1, None, False, True)
     scale = RULE.chooser(state, outer.dynamic_scale, None).choose(view).scale
@@ -36,23 +36,28 @@ def step(state, outer, gain, peak, hidden_gain, faint):
         overflow_gain=tf.where(fits, 0.0, tf.minimum(2.0**25 / level, 2.0**30)),
         peak=2.0**peak * seen_gain,
         inverse_scale=1 / (scale * outer.dynamic_scale),
-        faint=tf.cast(faint | (level < 2.0**-7), tf.float32),
+        near_underflow=tf.cast(near_underflow | (level < 2.0**-7), tf.float32),
     )
     report = SiteReport(*(tf.stack([0.0, value]) for value in report))
     seen = LayerObservation(report, report.inverse_scale)
-    doubted, spared = RULE.verdict(state, seen, outer)
-    applied = fits & ~doubted
-    following = OuterRule().next_state(outer, Evidence(applied, True, tf.constant(1e9), spared))
-    return RULE.next_state(state, seen, outer, applied), following, level, applied
+    may_have_underflowed, is_kept = RULE.verdict(state, seen, outer)
+    applied = fits & ~may_have_underflowed
+    following = OuterRule().next_state(outer, Evidence(applied, True, tf.constant(1e9), is_kept))
+    saved = RULE.next_state(state, seen, outer, applied).as_table()
+    return LayerState.from_table(saved), following, level, applied
 
 
 def run(batches):
     """log2 of the scaled peak at each applied step, the number of skips, and the outer scale."""
     first = (1.0, closed_loop.FIRST_TARGET, closed_loop.FIRST_CEILING)
-    state, outer = LayerState(*(tf.constant([v, v]) for v in first)), OuterState.initial(2.0**15)
+    state = LayerState.from_table(tf.constant([[v, v] for v in first]))
+    outer = OuterState.initial(2.0**15)
     levels = []
-    for *numbers, faint in batches:
-        arguments = [*(tf.constant(float(number)) for number in numbers), tf.constant(faint)]
+    for *numbers, near_underflow in batches:
+        arguments = [
+            *(tf.constant(float(number)) for number in numbers),
+            tf.constant(near_underflow),
+        ]
         state, outer, level, applied = step(state, outer, *arguments)
         levels += [math.log2(level)] if applied else []
     return levels, len(batches) - len(levels), float(outer.dynamic_scale)
@@ -69,7 +74,7 @@ def test_any_gain_settles_with_few_skips(gain, peak):
 @settings(max_examples=25)
 @given(st.integers(0, 12), st.integers(-40, 40))
 def test_where_gradients_come_out_faint_no_step_has_less_range_than_under_one_scale(gain, peak):
-    levels, skips, _ = run([Batch(gain, peak, faint=True)] * 12)
+    levels, skips, _ = run([Batch(gain, peak, near_underflow=True)] * 12)
     one_scale = min(peak + 15, 15 - gain)
     assert skips <= 2 and min(levels) >= one_scale
 
@@ -93,7 +98,7 @@ def test_an_overflow_that_is_not_observed_costs_under_one_step_in_a_hundred():
 
 
 def test_doubt_does_not_become_a_habit():
-    batches = [Batch(gain=i * 7 % 5, peak=10 + i / 40, faint=True) for i in range(400)]
+    batches = [Batch(gain=i * 7 % 5, peak=10 + i / 40, near_underflow=True) for i in range(400)]
     assert run(batches)[1] <= 4
 
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_mixed.backward import linearity, observe
+from tf_mixed.backward import observe
 from tf_mixed.backward.plan import Plan
 from tf_mixed.backward.trace import Node, Value
+from tf_mixed.graph import op_types
 
 # A body's outputs, and the table of what it measured.
 Outputs = tuple[list[tf.Tensor], tf.Tensor]
@@ -18,9 +19,9 @@ Run = Callable[[Plan, Sequence[tf.Tensor]], Outputs]
 
 def emit(node: Node, plans: Sequence[Plan], inputs: Sequence[tf.Tensor], run: Run) -> Outputs:
     """The block's outputs, and the tables of its bodies one below the other."""
-    if node.op.type in linearity.LOOPS:
+    if node.op.type in op_types.LOOPS:
         outputs, table = _loop(node, plans, inputs, run)
-    elif node.op.type in linearity.CALLS:
+    elif node.op.type in op_types.CALLS:
         call = tf.function(lambda: run(plans[0], inputs), jit_compile=True, autograph=False)
         outputs, table = call.get_concrete_function()()
     else:
@@ -47,7 +48,7 @@ def _conditional(
 
 def _loop(node: Node, plans: Sequence[Plan], inputs: Sequence[tf.Tensor], run: Run) -> Outputs:
     body, condition = plans
-    # What never changes is captured, so that XLA still sees the constants among it.
+    # Capture the loop-invariant inputs, so that XLA still sees which of them are constants.
     pairs = zip(body.body.inputs, body.body.outputs, strict=True)
     moving = [i for i, (before, after) in enumerate(pairs) if _behind_identities(after) != before]
 

@@ -41,7 +41,7 @@ def narrowed_and_measured(wide: tf.Tensor, scale: tf.Tensor) -> tuple[tf.Tensor,
     magnitudes = tf.where(tf.equal(bits, _MINUS_ZERO), tf.ones([], tf.uint16), bits & 0x7FFF)
     peak = tf.cast(tf.bitcast(tf.reduce_max(magnitudes), tf.float16), tf.float32)
     peak = tf.where(tf.math.is_nan(peak), math.inf, tf.minimum(peak, 2.0**16))
-    # XLA does not repeat a division in each consumer, as it would the whole chain of scales.
+    # Divide on purpose: XLA stores a quotient, but would recompute a product in each consumer.
     return narrow, peak / scale
 
 

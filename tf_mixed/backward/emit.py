@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,16 +10,18 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_mixed import floats, internals
-from tf_mixed.backward import blocks, casts, linearity, observe, products
+from tf_mixed.backward import blocks, casts, linearity, observe
 from tf_mixed.backward.linearity import Kind
 from tf_mixed.backward.plan import Plan, Site
 from tf_mixed.backward.trace import Node, Role, Value
+from tf_mixed.graph import axes, op_types
+from tf_mixed.graph.call import Call
 from tf_mixed.rules.layers import Chooser, Product, SiteView
 
 # Ops that multiply a gradient by a derivative, and those by which the tape computes derivatives.
 _FACTORS = frozenset({"DivNoNan", "Mul", "MulNoNan", "RealDiv"})
 _DERIVATIVES = _FACTORS | {"AddV2", "Exp", "Neg", "Pow", "Reciprocal", "Square", "Sub"}
-# What custom gradients guard and clip with. They see the outer scale, but in float32's range.
+# Custom gradients clip and test with these ops. They run at the outer scale, but in float32.
 _GUARDS = _DERIVATIVES | frozenset(
     """Abs ClipByValue Equal Greater GreaterEqual IsFinite IsInf IsNan L2Loss Less LessEqual Max
     Maximum Min Minimum NotEqual Rsqrt Sign Sqrt Tanh""".split()
@@ -125,7 +128,9 @@ class _Emitter:
             for i, value in enumerate(node.inputs)
         ]
         if node in self.plan.before:
-            product = products.describe(node.op, inputs, position)
+            call = dataclasses.replace(Call.of(node.op), inputs=inputs)
+            (other,) = set(call.positions) - {position}
+            product = Product(inputs[other], axes.terms_when_run(call))
             gradient = self._site(self.plan.before[node], node.inputs[position], product)
             inputs[position] = gradient.tensor
         return [gradient._replace(tensor=tensor) for tensor in self._copy(node, inputs)]
@@ -146,7 +151,7 @@ class _Emitter:
             return self._wide(value)
         if op.type == "Cast" and op.inputs[0].op.type == "ReadVariableOp":
             return tf.cast(op.inputs[0], tf.float32)
-        if op.type == "Softmax":  # its gradient cancels terms, if the probabilities add up to 1
+        if op.type == "Softmax":  # its gradient is exact only if the probabilities add up to 1
             return self._wide(value) / tf.reduce_sum(self._wide(value), -1, keepdims=True)
         if depth and node and node.role is Role.PLAIN and op.type in _DERIVATIVES:
             inputs = [self._unrounded(given, depth - 1) for given in node.inputs]
@@ -155,7 +160,7 @@ class _Emitter:
 
     def _joined_hint(self, node: Node, values: Sequence[Value]) -> tf.Tensor | None:
         hints = [self.current(value).hint for value in values]
-        unknown_gain = node.op.type in linearity.PRODUCTS or node.role is Role.BLOCK
+        unknown_gain = node.op.type in op_types.PRODUCTS or node.role is Role.BLOCK
         if not unknown_gain and all(hint is hints[0] for hint in hints):
             return hints[0]
         pairs = [(self._wide(value), hint) for value, hint in zip(values, hints, strict=True)]
@@ -178,7 +183,7 @@ class _Emitter:
         given, original = tensors[0], node.inputs[0].tensor
         if node.op.type == "ZerosLike" and node.inputs[0].is_list:
             return [Scaled(casts.zero_list(given, internals.element_dtype(original)))]
-        if given.dtype == tf.float16:  # perhaps by a cast that was put off
+        if given.dtype == tf.float16:  # a cast to float32 may have been put off
             given = tf.cast(given, original.dtype)
         (output,) = self._copy(node, [given], widened=given.dtype != original.dtype)
         is_list = output.dtype == tf.variant
@@ -194,7 +199,7 @@ class _Emitter:
             pairs = zip(plan.body.outputs, node.outputs, strict=False)
             return [inner._crossing(value, like) for value, like in pairs], table
 
-        in_loop = node.op.type in linearity.LOOPS
+        in_loop = node.op.type in op_types.LOOPS
         likes = node.outputs if in_loop else node.inputs
         inputs = [self._crossing(*pair) for pair in zip(node.inputs, likes, strict=True)]
         outputs, table = blocks.emit(node, self.plan.blocks[node], inputs, run)

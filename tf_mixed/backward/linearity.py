@@ -13,6 +13,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_mixed import internals
+from tf_mixed.graph import op_types, walk
+from tf_mixed.graph.op_types import with_value
 
 
 class Kind(enum.IntEnum):
@@ -21,13 +23,9 @@ class Kind(enum.IntEnum):
     GRADIENT = enum.auto()
 
 
-def _each(positions: tuple[int, ...], names: str) -> dict[str, tuple[int, ...]]:
-    return dict.fromkeys(names.split(), positions)
-
-
 # The inputs in which an op is linear when all of them are scaled together.
 LINEAR = {
-    **_each(
+    **with_value(
         (0,),
         """AvgPool BatchToSpaceND BiasAddGrad BroadcastTo Cast Cumsum DepthToSpace DivNoNan
         DynamicPartition EluGrad EnsureShape ExpandDims FusedBatchNormGradV3 GatherNd GatherV2
@@ -38,48 +36,30 @@ LINEAR = {
         TensorListGather TensorListGetItem TensorListStack Tile Transpose Unpack
         UnsortedSegmentSum""",
     ),
-    **_each(
+    **with_value(
         (1,),
         """AvgPool3DGrad AvgPoolGrad Fill ReciprocalGrad RsqrtGrad ScatterNd SigmoidGrad Split
         SqrtGrad TanhGrad""",
     ),
-    **_each((2,), "MaxPool3DGrad MaxPoolGrad MaxPoolGradV2"),
-    **_each((4,), "StridedSliceGrad"),
-    **_each((0, 1), "Add AddV2 BiasAdd Sub XlaDynamicUpdateSlice"),
-    **_each((0, 2), "TensorListSetItem TensorScatterAdd TensorScatterUpdate"),
-    **_each((1, 2), "Select SelectV2"),
+    **with_value((2,), "MaxPool3DGrad MaxPoolGrad MaxPoolGradV2"),
+    **with_value((4,), "StridedSliceGrad"),
+    **with_value((0, 1), "Add AddV2 BiasAdd Sub XlaDynamicUpdateSlice"),
+    **with_value((0, 2), "TensorListSetItem TensorScatterAdd TensorScatterUpdate"),
+    **with_value((1, 2), "Select SelectV2"),
 }
-# Sums of products, linear in either of two operands while the other is held.
-PRODUCTS = {
-    **_each(
-        (0, 1),
-        """BatchMatMulV2 BatchMatMulV3 Conv2D Conv3D DepthwiseConv2dNative Einsum MatMul""",
-    ),
-    **_each(
-        (1, 2),
-        "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
-    ),
-    **_each(
-        (0, 2),
-        "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter",
-    ),
-}
-BILINEAR = {**PRODUCTS, **_each((0, 1), "Mul MulNoNan")}
+BILINEAR = {**op_types.PRODUCTS, **with_value((0, 1), "Mul MulNoNan")}
 VARIADIC = frozenset({"AddN", "ConcatV2", "DynamicStitch", "Pack"})
 # Gradients reach these in float32, where all ranks have the same scale.
-_COLLECTIVES = _each((0,), "HorovodAllreduce")
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+_COLLECTIVES = with_value((0,), "HorovodAllreduce")
 # The name scope of `autocast`'s products, which scale their own gradients.
 SELF_SCALED = "tf_mixed_product"
 # Of a gradient, these are certainly not linear. Clips are made of them.
 CLIPS = frozenset({"ClipByValue", "Maximum", "Minimum", "Sign", "Tanh"})
 
-LOOPS = frozenset({"While", "StatelessWhile"})
-_BLOCKS = CALLS | LOOPS | {"If", "StatelessIf", "Case", "StatelessCase"}
 _ZEROS = frozenset({"ZerosLike", "TensorListReserve"})
-SHAPE_READERS = _ZEROS | {
-    *("OnesLike", "Rank", "Shape", "ShapeN", "Size", "TensorListElementShape", "TensorListLength")
-}
+SHAPE_READERS = (
+    _ZEROS | op_types.SHAPE_OPS | {"OnesLike", "TensorListElementShape", "TensorListLength"}
+)
 
 
 class Reading(NamedTuple):
@@ -108,23 +88,9 @@ def read(op: tf.Operation, inputs: Sequence[Kind]) -> Reading:
     return Reading(_outputs(op, Kind.GRADIENT), None)
 
 
-def is_block(op: tf.Operation) -> bool:
-    return op.type in _BLOCKS
-
-
-def bodies(op: tf.Operation) -> list[tf.Graph]:
-    return [graph for graphs in internals.called_graphs(op).values() for graph in graphs]
-
-
-def nested_ops(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
-    """`ops`, and the ops in their bodies at any depth."""
-    inner = [o for op in ops if is_block(op) for g in bodies(op) for o in g.get_operations()]
-    return [*ops, *nested_ops(inner)] if inner else list(ops)
-
-
 def computes_in_float16(ops: Sequence[tf.Operation]) -> bool:
     """Whether they need a loss scale. The products of `autocast` do not."""
-    narrow = [op for op in nested_ops(ops) if any(t.dtype == tf.float16 for t in op.outputs)]
+    narrow = [op for op in walk.nested_ops(ops) if any(t.dtype == tf.float16 for t in op.outputs)]
     others = [op for op in narrow if not is_self_scaled(op)]
     # Loops and calls hand those products' operands around, but never cast them.
     return any(op.type == "Cast" for op in others) if len(others) < len(narrow) else bool(narrow)
@@ -137,8 +103,8 @@ def is_self_scaled(op: tf.Operation) -> bool:
 def can_be_copied(op: tf.Operation) -> bool:
     """False for side effects, and for variable reads, which would see a later value."""
     return not any(
-        internals.is_stateful(o) and not is_block(o) and o.type != "VariableShape"
-        for o in nested_ops([op])
+        internals.is_stateful(o) and o.type not in op_types.BLOCKS and o.type != "VariableShape"
+        for o in walk.nested_ops([op])
     )
 
 

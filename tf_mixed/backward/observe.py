@@ -7,7 +7,7 @@ of several trips through a loop combine by their maximum.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -18,8 +18,8 @@ from tf_mixed.rules.layers import SiteReport
 
 _FIELDS = len(SiteReport._fields)
 # A tensor whose largest entry lies below this, at a site's scale, is near the end of float16.
-_FAINT = 2.0**-7
-# What an infinity is taken for. The next step measures what it really was.
+_NEAR_UNDERFLOW = 2.0**-7
+# The magnitude that is assumed for an infinity. The next step measures the real one.
 _OVERFLOWED = 2.0**25
 # An overflow that no scale cures must not push a gradient out of float16's range.
 _HIGHEST_GUESSED_GAIN = 2.0**30
@@ -127,7 +127,7 @@ class Log:
 
         largest = _maxima(peak, stored)
         blamed = _maxima(tf.cast(began, tf.float32), fed) > 0
-        faint = scale < _FAINT * _maxima(tf.math.reciprocal_no_nan(peak), reached)
+        near_underflow = scale < _NEAR_UNDERFLOW * _maxima(tf.math.reciprocal_no_nan(peak), reached)
         guess = tf.minimum(_OVERFLOWED / scale, _HIGHEST_GUESSED_GAIN * own)
         overflow = tf.where(overflowed, _OVERFLOWED / scale, tf.where(blamed, guess, 0.0))
         report = SiteReport(
@@ -135,22 +135,22 @@ class Log:
             overflow_gain=tf.math.divide_no_nan(overflow, reference),
             peak=largest,
             inverse_scale=1 / scale,
-            faint=tf.cast(faint, tf.float32),
+            near_underflow=tf.cast(near_underflow, tf.float32),
         )
-        # A site that saw only zeros, or a bad gradient, has no news.
+        # A site that saw only zeros, or a gradient that was bad already, reports nothing.
         return tf.where(own[:, None] > 0, tf.stack(report, axis=1), 0.0)
 
 
 def blank(plan: Plan) -> tf.Tensor:
     """The table of a body that did not run."""
-    return tf.zeros([sum(len(part.sites) + 1 for part in _in_order(plan)), _FIELDS])
+    return tf.zeros([sum(len(part.sites) + 1 for part in plan.with_blocks()), _FIELDS])
 
 
 def findings(plan: Plan, table: tf.Tensor, columns: int) -> Findings:
     rows: list[set[int]] = [set() for _ in range(columns)]
     feeding: list[set[int]] = [set() for _ in range(columns)]
     first = 0
-    for part in _in_order(plan):
+    for part in plan.with_blocks():
         for site in part.sites:
             rows[site.column].add(first + site.number)
         for column, number in part.feeders.items():
@@ -167,13 +167,6 @@ def _finite_peak(wide: tf.Tensor) -> tf.Tensor:
     return floats.largest_magnitude(tf.where(tf.math.is_finite(wide), wide, 0.0))
 
 
-def _in_order(plan: Plan) -> Iterator[Plan]:
-    yield plan
-    for parts in plan.blocks.values():
-        for part in parts:
-            yield from _in_order(part)
-
-
 def _padded(groups: Sequence[frozenset[int] | set[int]], filler: int) -> list[list[int]]:
     width = max(1, *map(len, groups))
     return [[*sorted(group), *[filler] * (width - len(group))] for group in groups]
@@ -187,6 +180,6 @@ def _maxima(values: tf.Tensor, groups: Sequence[set[int]]) -> tf.Tensor:
         )
         found = tf.math.unsorted_segment_max(tf.gather(values, indices), owners, len(groups))
         return tf.maximum(found, 0.0)
-    # Unlike a segment's maximum, this fuses with what follows.
+    # XLA fuses this form with the ops after it, which it cannot do for a segment maximum.
     padded = tf.concat([values, tf.zeros_like(values[:1])], 0)
     return tf.reduce_max(tf.gather(padded, _padded(groups, values.shape[0])), axis=1)

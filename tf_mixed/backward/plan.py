@@ -9,18 +9,13 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_mixed.backward import linearity
 from tf_mixed.backward.trace import Body, Node, Role, Value
+from tf_mixed.graph import op_types
 
-# These keep every entry, so a site can stand before them and serve all that they feed.
-_LAYOUT = frozenset(
-    """DepthToSpace EnsureShape ExpandDims Identity Reshape SpaceToDepth Squeeze StopGradient
-    Transpose""".split()
-)
-# XLA stores the input of these, and float32 would double its bytes.
+# XLA stores the input of these ops, and float32 would double its bytes.
 _POOLING = frozenset("AvgPool3DGrad AvgPoolGrad MaxPool3DGrad MaxPoolGrad MaxPoolGradV2".split())
 # A narrow gradient stays narrow through these.
-_MOVES = (_LAYOUT | _POOLING) | frozenset(
+_MOVES = (op_types.LAYOUT | _POOLING) | frozenset(
     """BatchToSpaceND BroadcastTo GatherNd GatherV2 MatrixBandPart Neg Pad Relu6Grad ReluGrad
     ReverseSequence ReverseV2 Roll Select SelectV2 Slice SpaceToBatchND Split SplitV StridedSlice
     StridedSliceGrad Tile Unpack""".split()
@@ -64,16 +59,21 @@ class Plan:
     products: dict[Value, int] = field(default_factory=dict)
     ends: dict[Value, Origin] = field(default_factory=dict)  # wide results, measured too
     sums: dict[Value, int] = field(default_factory=dict)  # those that stand in for a product
-    # Where the outer scale must follow stock's: what stock's would have to fit, besides the above.
+    # With unknown ops, the outer scale must follow stock's, so these are measured against it too.
     sized: set[Value] = field(default_factory=set)
     feeders: dict[int, int] = field(default_factory=dict)  # column -> the site that feeds it
     blocks: dict[Node, list[Plan]] = field(default_factory=dict)
+
+    def with_blocks(self) -> list[Plan]:
+        """This plan, and then those of its blocks at any depth."""
+        inner = (part for parts in self.blocks.values() for part in parts)
+        return [self, *(nested for part in inner for nested in part.with_blocks())]
 
 
 def plan(body: Body, columns: Sequence[int], before_products: bool) -> Plan:
     """Plans the whole pass. `columns` holds the column of the state of each of its outputs."""
     results = {
-        value: _Ahead(0, column) for value, column in zip(body.outputs, columns, strict=True)
+        value: _Downstream(0, column) for value, column in zip(body.outputs, columns, strict=True)
     }
     return _Planner(body, results, before_products, bool(unknown_nodes(body)), nested=False).plan
 
@@ -95,7 +95,7 @@ def is_product(node: Node) -> bool:
     """Whether a node multiplies a float16 gradient by a matrix or a filter."""
     return (
         node.role is Role.LINEAR
-        and node.op.type in linearity.PRODUCTS
+        and node.op.type in op_types.PRODUCTS
         and node.inputs[node.positions[0]].is_float16
     )
 
@@ -112,7 +112,7 @@ def _can_drop(node: Node) -> bool:
     return node.op.type in _MASKS or node.role is not Role.LINEAR
 
 
-class _Ahead(NamedTuple):
+class _Downstream(NamedTuple):
     """What lies between a gradient and the results."""
 
     distance: int
@@ -123,8 +123,8 @@ class _Ahead(NamedTuple):
     masked: bool = False  # some of its entries may be dropped before any product
     passers: int = 0  # how many of the products that take it have products after them
 
-    def merged(self, other: _Ahead) -> _Ahead:
-        return _Ahead(
+    def merged(self, other: _Downstream) -> _Downstream:
+        return _Downstream(
             *min(self[:2], other[:2]),
             self.multiplied or other.multiplied,
             self.pooled or other.pooled,
@@ -134,7 +134,7 @@ class _Ahead(NamedTuple):
         )
 
 
-class _Behind(NamedTuple):
+class _Upstream(NamedTuple):
     """The form of a gradient, and where it comes from."""
 
     origin: Origin = Origin()
@@ -156,32 +156,32 @@ class _Planner:
     def __init__(
         self,
         body: Body,
-        results: dict[Value, _Ahead],
+        results: dict[Value, _Downstream],
         before_products: bool,
         has_unknown: bool,
         nested: bool,
     ) -> None:
         self.before_products, self.has_unknown, self.nested = before_products, has_unknown, nested
         self.plan = Plan(body, measures_all=has_unknown or nested)
-        self.ahead = dict(results)
-        self.behind: dict[Value, _Behind] = {}
+        self.downstream = dict(results)
+        self.upstream: dict[Value, _Upstream] = {}
         self.uses: Counter[Value] = Counter()
         for node in reversed(body.nodes):
-            self._look_ahead(node)
+            self._look_downstream(node)
         for value in body.inputs:
-            self._arrive(value, _Behind())
+            self._arrive(value, _Upstream())
         for node in body.nodes:
             self._place(node)
-        for value, ahead in results.items():
-            self._finish(value, ahead)
+        for value, downstream in results.items():
+            self._finish(value, downstream)
 
-    def _look_ahead(self, node: Node) -> None:
-        outputs = [self.ahead[v] for v in node.outputs if v in self.ahead]
+    def _look_downstream(self, node: Node) -> None:
+        outputs = [self.downstream[v] for v in node.outputs if v in self.downstream]
         if not outputs or node.role in (Role.KEPT, Role.PLAIN):
             return
-        distance, column = min(ahead[:2] for ahead in outputs)
-        product, passes = is_product(node), _moves(node, _LAYOUT)
-        ahead = _Ahead(
+        distance, column = min(downstream[:2] for downstream in outputs)
+        product, passes = is_product(node), _moves(node, op_types.LAYOUT)
+        downstream = _Downstream(
             distance + 1,
             column,
             multiplied=product or (passes and outputs[0].multiplied),
@@ -191,36 +191,41 @@ class _Planner:
             passers=outputs[0].continues if product else outputs[0].passers if passes else 0,
         )
         for value in node.gradient_inputs:
-            self.ahead[value] = ahead.merged(self.ahead[value]) if value in self.ahead else ahead
+            self.downstream[value] = (
+                downstream.merged(self.downstream[value])
+                if value in self.downstream
+                else downstream
+            )
             self.uses[value] += 1
 
     def _place(self, node: Node) -> None:
-        outputs = [v for v in node.outputs if v.is_gradient and v in self.ahead]
+        outputs = [v for v in node.outputs if v.is_gradient and v in self.downstream]
         if node.role is Role.BLOCK:
             self.plan.blocks[node] = [self._plan_inside(node, body) for body in node.bodies]
         if node.role in (Role.PLAIN, Role.KEPT):
-            behind = _Behind()
+            upstream = _Upstream()
         elif is_product(node) and outputs:
-            behind = self._multiply(node, self.ahead[outputs[0]])
+            upstream = self._multiply(node, self.downstream[outputs[0]])
         elif self._stays_narrow(node):
             self.plan.narrow.add(node)
-            terms = [self.behind[node.inputs[position]] for position in node.positions]
-            behind = terms[0]._replace(multiplied=terms[0].multiplied or len(terms) > 1)
+            terms = [self.upstream[node.inputs[position]] for position in node.positions]
+            upstream = terms[0]._replace(multiplied=terms[0].multiplied or len(terms) > 1)
         else:
-            behind = self._widen(node)
+            upstream = self._widen(node)
             if self.has_unknown and node.role is Role.LINEAR and node.op.type not in _MOVES:
                 # Stock does not back off for an overflow that is dropped.
                 self.plan.sized.update(
-                    v for v in outputs if v.is_float16 and not self.ahead[v].masked
+                    v for v in outputs if v.is_float16 and not self.downstream[v].masked
                 )
         for value in outputs:
-            self._arrive(value, behind)
+            self._arrive(value, upstream)
 
     def _stays_narrow(self, node: Node) -> bool:
         if node.role is not Role.LINEAR:
             return False
         sites = {
-            self.behind.get(node.inputs[position], _Behind()).site for position in node.positions
+            self.upstream.get(node.inputs[position], _Upstream()).site
+            for position in node.positions
         }
         # XLA would read all the terms of a wide sum again in each of its consumers.
         is_sum = node.op.type == "AddN" and node.outputs[0].is_float16
@@ -229,106 +234,114 @@ class _Planner:
         stays = is_cast or _moves(node, _MOVES) or (is_sum and not self.plan.measures_all)
         return stays and len(sites) == 1 and None not in sites
 
-    def _multiply(self, node: Node, ahead: _Ahead) -> _Behind:
+    def _multiply(self, node: Node, downstream: _Downstream) -> _Upstream:
         given = node.inputs[node.positions[0]]
-        behind = self.behind[given]
-        if self.before_products and ahead.continues:
-            self.plan.before[node], behind = self._site(ahead, behind, idle=False)
+        upstream = self.upstream[given]
+        if self.before_products and downstream.continues:
+            self.plan.before[node], upstream = self._site(downstream, upstream, idle=False)
         self.plan.narrow.add(node)
-        of_activations = self.ahead[given].passers > 1 or behind.attends
-        attended = behind.attended + 1 if of_activations else 0
-        return behind._replace(multiplied=True, attended=attended, attends=False)
+        of_activations = self.downstream[given].passers > 1 or upstream.attends
+        attended = upstream.attended + 1 if of_activations else 0
+        return upstream._replace(multiplied=True, attended=attended, attends=False)
 
-    def _widen(self, node: Node) -> _Behind:
+    def _widen(self, node: Node) -> _Upstream:
         if (site := self._summed_site(node)) is not None:
-            behind = self.behind[node.inputs[0]]
-            return _Behind(behind.origin, latest=behind.latest, summed=site)
+            upstream = self.upstream[node.inputs[0]]
+            return _Upstream(upstream.origin, latest=upstream.latest, summed=site)
         inputs = [self._leave(value) for value in node.gradient_inputs]
-        latest = {behind.latest for behind in inputs}
+        latest = {upstream.latest for upstream in inputs}
         narrows = node.op.type == "Cast" and node.outputs[0].is_float16
-        return _Behind(
-            Origin.of([behind.origin for behind in inputs]),
-            joined=len(latest) > 1 or any(behind.joined for behind in inputs),
-            cast=narrows or any(behind.cast for behind in inputs),
+        return _Upstream(
+            Origin.of([upstream.origin for upstream in inputs]),
+            joined=len(latest) > 1 or any(upstream.joined for upstream in inputs),
+            cast=narrows or any(upstream.cast for upstream in inputs),
             latest=max(latest),
-            attended=max(behind.attended for behind in inputs),
+            attended=max(upstream.attended for upstream in inputs),
         )
 
     def _summed_site(self, node: Node) -> int | None:
-        """A weight gradient per example is large. Its sum, which is read anyway, tells as much."""
-        behind = self.behind.get(node.inputs[0], _Behind())
+        """The site of a per-example weight gradient that `node` sums. The sum is then measured."""
+        upstream = self.upstream.get(node.inputs[0], _Upstream())
         if self.plan.measures_all or node.role is not Role.LINEAR:
             return None
-        if node.op.type == "Sum" and behind.multiplied:
-            return None if self.ahead[node.inputs[0]].continues else behind.site
-        return behind.summed if node.op.type in {*_LAYOUT, "Cast", "Sum"} else None
+        if node.op.type == "Sum" and upstream.multiplied:
+            return None if self.downstream[node.inputs[0]].continues else upstream.site
+        return upstream.summed if node.op.type in {*op_types.LAYOUT, "Cast", "Sum"} else None
 
-    def _arrive(self, value: Value, behind: _Behind) -> None:
-        self.behind[value] = behind
-        ahead = self.ahead.get(value)
-        if ahead is None or not (value.is_gradient and value.is_float16):
+    def _arrive(self, value: Value, upstream: _Upstream) -> None:
+        self.upstream[value] = upstream
+        downstream = self.downstream.get(value)
+        if downstream is None or not (value.is_gradient and value.is_float16):
             return
         # A residual stream lives from one block to the next, so it is stored.
-        is_stream = behind.joined and self.uses[value] > 1 and ahead.continues and not self.nested
-        if behind.site is None:
-            needs_site = ahead.multiplied or ahead.pooled or is_stream
+        is_stream = (
+            upstream.joined and self.uses[value] > 1 and downstream.continues and not self.nested
+        )
+        if upstream.site is None:
+            needs_site = downstream.multiplied or downstream.pooled or is_stream
         else:
-            needs_site = ahead.multiplied and behind.multiplied
-        if needs_site and self._is_in_attention(behind, ahead):
-            (site,) = behind.origin.sources
+            needs_site = downstream.multiplied and upstream.multiplied
+        if needs_site and self._is_in_attention(upstream, downstream):
+            (site,) = upstream.origin.sources
             if self._leave(value).site is None:
                 self.plan.shared[value] = site
-            attends = ahead.passers > 1
-            self.behind[value] = behind._replace(site=site, multiplied=False, attends=attends)
+            attends = downstream.passers > 1
+            self.upstream[value] = upstream._replace(site=site, multiplied=False, attends=attends)
         elif needs_site:
             self._leave(value)
-            idle = self.before_products and not behind.cast
-            self.plan.after[value], self.behind[value] = self._site(ahead, behind, idle)
+            idle = self.before_products and not upstream.cast
+            self.plan.after[value], self.upstream[value] = self._site(downstream, upstream, idle)
 
-    def _is_in_attention(self, behind: _Behind, ahead: _Ahead) -> bool:
+    def _is_in_attention(self, upstream: _Upstream, downstream: _Downstream) -> bool:
         """Attention's four products share one site: to measure its scores would cost too much."""
-        if self.before_products or self.plan.measures_all or behind.joined:
+        if self.before_products or self.plan.measures_all or upstream.joined:
             return False
-        inside = behind.attended > 0 or ahead.passers > 1
-        return inside and behind.attended + (ahead.passers > 1) <= 2 and behind.has_one_source
+        inside = upstream.attended > 0 or downstream.passers > 1
+        return (
+            inside and upstream.attended + (downstream.passers > 1) <= 2 and upstream.has_one_source
+        )
 
-    def _site(self, ahead: _Ahead, behind: _Behind, idle: bool) -> tuple[Site, _Behind]:
+    def _site(
+        self, downstream: _Downstream, upstream: _Upstream, idle: bool
+    ) -> tuple[Site, _Upstream]:
         """An idle site, under the paper's rule, only passes on the scale that it is given."""
         number = len(self.plan.sites)
-        self.plan.sites.append(Site(number, ahead.column, behind.origin, behind.cast))
-        origin = Origin(frozenset({number}), behind.origin.roots or frozenset({number}))
-        latest = behind.latest if idle else number
-        return self.plan.sites[-1], _Behind(origin, site=number, latest=latest)
+        self.plan.sites.append(Site(number, downstream.column, upstream.origin, upstream.cast))
+        origin = Origin(frozenset({number}), upstream.origin.roots or frozenset({number}))
+        latest = upstream.latest if idle else number
+        return self.plan.sites[-1], _Upstream(origin, site=number, latest=latest)
 
-    def _leave(self, value: Value) -> _Behind:
+    def _leave(self, value: Value) -> _Upstream:
         """Notes that a gradient is widened."""
-        behind = self.behind.get(value, _Behind())
-        # On the way to another site, an overflow shows there, and to measure would cost a read.
-        if behind.multiplied and (self.plan.measures_all or not self.ahead[value].continues):
-            assert behind.site is not None
-            self.plan.products[value] = behind.site
-        return behind
+        upstream = self.upstream.get(value, _Upstream())
+        # If another site follows, an overflow shows there, so save the read that measuring costs.
+        if upstream.multiplied and (self.plan.measures_all or not self.downstream[value].continues):
+            assert upstream.site is not None
+            self.plan.products[value] = upstream.site
+        return upstream
 
-    def _finish(self, value: Value, ahead: _Ahead) -> None:
-        behind = self.behind.get(value, _Behind())
-        if behind.multiplied and behind.site is not None:
-            self.plan.products[value] = behind.site
-        elif behind.summed is not None:
-            self.plan.sums[value] = behind.summed
-        elif behind.origin.sources and not (self.nested or value.is_list):
-            self.plan.ends[value] = behind.origin
-        if behind.latest >= 0:
-            self.plan.feeders[ahead.column] = behind.latest
+    def _finish(self, value: Value, downstream: _Downstream) -> None:
+        upstream = self.upstream.get(value, _Upstream())
+        if upstream.multiplied and upstream.site is not None:
+            self.plan.products[value] = upstream.site
+        elif upstream.summed is not None:
+            self.plan.sums[value] = upstream.summed
+        elif upstream.origin.sources and not (self.nested or value.is_list):
+            self.plan.ends[value] = upstream.origin
+        if upstream.latest >= 0:
+            self.plan.feeders[downstream.column] = upstream.latest
 
     def _plan_inside(self, node: Node, body: Body) -> Plan:
-        known = [self.ahead.get(value) for value in node.outputs]
-        nearest = min((ahead[:2] for ahead in known if ahead), default=(0, 0))
+        known = [self.downstream.get(value) for value in node.outputs]
+        nearest = min((downstream[:2] for downstream in known if downstream), default=(0, 0))
         # A loop carries a gradient to its next trip, even if nothing reads the last one.
-        carried = _Ahead(nearest[0] + len(body.nodes), nearest[1], continues=True)
+        carried = _Downstream(nearest[0] + len(body.nodes), nearest[1], continues=True)
         results = {
-            value: _Ahead(ahead.distance, ahead.column, continues=ahead.continues)
-            if ahead
+            value: _Downstream(
+                downstream.distance, downstream.column, continues=downstream.continues
+            )
+            if downstream
             else carried
-            for value, ahead in zip(body.outputs, known, strict=False)
+            for value, downstream in zip(body.outputs, known, strict=False)
         }
         return _Planner(body, results, self.before_products, self.has_unknown, nested=True).plan

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import enum
-import graphlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import tensorflow as tf
@@ -12,6 +11,7 @@ import tensorflow as tf
 from tf_mixed import internals
 from tf_mixed.backward import linearity, seeds
 from tf_mixed.backward.linearity import Kind
+from tf_mixed.graph import op_types, walk
 
 
 class Role(enum.Enum):
@@ -86,8 +86,8 @@ def trace(graph: tf.Graph, gradients: Sequence[tf.Tensor], as_is: Sequence[tf.Te
     start = next((i for i, op in enumerate(everything) if op in seed_ops), len(everything))
     late = set(everything[start:])
     # What a loss is computed from is a forward pass, even if an earlier gradient went into it.
-    late -= _ancestors(seeds.losses_in(graph), late)
-    needed = _ancestors([t.op for t in gradients if t.graph is graph], late)
+    late -= walk.ancestors(seeds.losses_in(graph), late)
+    needed = walk.ancestors([t.op for t in gradients if t.graph is graph], late)
     ops = [op for op in everything[start:] if op in needed]
 
     def read(kept: set[tf.Operation], opens_lists: bool) -> Body:
@@ -99,26 +99,11 @@ def trace(graph: tf.Graph, gradients: Sequence[tf.Tensor], as_is: Sequence[tf.Te
     effects = [n.op for n in body.nodes if n.role is Role.KEPT and n.gradient_inputs]
     # The original of a side effect runs, and with it all that it needs. Scaled copies of those
     # ops would do the work twice.
-    kept = _ancestors([*effects, *(t.op for t in as_is if tf.is_symbolic_tensor(t))], late)
+    kept = walk.ancestors([*effects, *(t.op for t in as_is if tf.is_symbolic_tensor(t))], late)
     if kept:
         body = read(kept, opens_lists=True)
     wide_lists = all(map(_lists_can_widen, body.all_nodes()))
     return Trace(body if wide_lists else read(kept, opens_lists=False), effects, wide_lists)
-
-
-def _predecessors(op: tf.Operation) -> list[tf.Operation]:
-    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-
-
-def _ancestors(ops: Iterable[tf.Operation], within: set[tf.Operation]) -> set[tf.Operation]:
-    found: set[tf.Operation] = set()
-    pending = list(ops)
-    while pending:
-        op = pending.pop()
-        if op in within and op not in found:
-            found.add(op)
-            pending += _predecessors(op)
-    return found
 
 
 def _pruned(inputs: list[Value], nodes: list[Node], outputs: list[Value]) -> Body:
@@ -135,7 +120,7 @@ def _lists_can_widen(node: Node) -> bool:
         return True
     if node.role is Role.BLOCK:
         ends = [node.outputs, *(body.outputs for body in node.bodies[: _result_bodies(node)])]
-        if node.op.type in linearity.LOOPS:
+        if node.op.type in op_types.LOOPS:
             ends.append(node.inputs)
         lists = [v for alike in zip(*ends, strict=True) if alike[0].is_gradient for v in alike]
     elif node.role is Role.LINEAR:
@@ -146,7 +131,7 @@ def _lists_can_widen(node: Node) -> bool:
 
 
 def _result_bodies(node: Node) -> int:
-    return 1 if node.op.type in linearity.LOOPS else len(node.bodies)
+    return 1 if node.op.type in op_types.LOOPS else len(node.bodies)
 
 
 def _joined(kinds: Sequence[Kind]) -> Kind:
@@ -173,7 +158,7 @@ class _Reader:
             elif op.type == "IdentityN" and op not in self.kept:
                 outputs = inputs
             elif self._opens(op, inputs) and _can_be_inlined(op):
-                outputs = self._read_function(linearity.bodies(op)[0], inputs, len(op.outputs))
+                outputs = self._read_function(walk.bodies(op)[0], inputs, len(op.outputs))
             else:
                 controls = [nodes.get(control, control) for control in op.control_inputs]
                 nodes[op] = node = self._node(op, inputs, [c for c in controls if c], inlined)
@@ -183,7 +168,7 @@ class _Reader:
 
     def _opens(self, op: tf.Operation, inputs: Sequence[Value]) -> bool:
         return (
-            linearity.is_block(op)
+            op.type in op_types.BLOCKS
             and op not in self.kept
             and any(value.is_gradient for value in inputs)
             and linearity.can_be_copied(op)
@@ -194,9 +179,8 @@ class _Reader:
     ) -> list[Value]:
         """Its first `count` outputs. Differentiating a function appends others to its graph."""
         arguments = {t.ref(): value for t, value in zip(function.inputs, inputs, strict=True)}
-        # Differentiating a loop gives it new inputs that were created after it.
-        ops = graphlib.TopologicalSorter({o: _predecessors(o) for o in function.get_operations()})
-        ordered = [op for op in ops.static_order() if op.type != "Placeholder"]
+        ops = walk.in_topological_order(function.get_operations())
+        ordered = [op for op in ops if op.type != "Placeholder"]
         values = self.read(ordered, arguments, inlined=True)
         return [values[tensor.ref()] for tensor in function.outputs[:count]]
 
@@ -226,12 +210,12 @@ class _Reader:
 
     def _block(self, op: tf.Operation, kinds: list[Kind]) -> tuple[list[Kind], list[Body]]:
         """The kinds of a block's outputs, and its bodies."""
-        if op.type not in linearity.LOOPS:
+        if op.type not in op_types.LOOPS:
             functions = internals.called_graphs(op)
             if "then_branch" in functions:
                 functions = {"branches": functions["else_branch"] + functions["then_branch"]}
             (branches,) = functions.values()
-            arguments = kinds if op.type in linearity.CALLS else kinds[1:]
+            arguments = kinds if op.type in op_types.CALLS else kinds[1:]
             bodies = [self._body(branch, arguments, len(op.outputs)) for branch in branches]
             alternatives = zip(*(body.outputs for body in bodies), strict=True)
             return [_joined([value.kind for value in values]) for values in alternatives], bodies
@@ -250,4 +234,4 @@ class _Reader:
 
 
 def _can_be_inlined(op: tf.Operation) -> bool:
-    return op.type in linearity.CALLS and (internals.in_xla() or not internals.must_compile(op))
+    return op.type in op_types.CALLS and (internals.in_xla() or not internals.must_compile(op))

@@ -11,10 +11,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import internals, plots, settings
-from tf_mixed.callbacks import train_function
+from tf_mixed import plots, settings
+from tf_mixed.fit import hooks
+from tf_mixed.fit.runner import Client
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
-from tf_mixed.optimizers.base import ScalingOptimizer, applied_steps, pending_state, step_of
+from tf_mixed.optimizers.base import (
+    ScalingOptimizer,
+    applied_steps,
+    pending_state,
+    scaling_optimizers_of,
+    step_of,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,21 +75,22 @@ class LossScaleMonitor(keras.callbacks.Callback):
         return plots.scale_map([*self.steps, self._timeline.steps], self.scales, self.skipped, path)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._optimizers = train_function.scaling_optimizers_of(self.model, "LossScaleMonitor")
+        self._optimizers = scaling_optimizers_of(self.model, "LossScaleMonitor")
         self._skipped, self._is_first_step = None, True
-        listener = train_function.Listener(
+        others = hooks.all_callbacks()
+        self._log_dirs = [c.log_dir for c in others if isinstance(c, keras.callbacks.TensorBoard)]
+        client = Client(
             before_steps=self._count_earlier_skips, after_steps=self._record, logs=self._logs
         )
-        train_function.listen(self.model, listener)
+        hooks.attach(self.model, client)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if not self._layer_scales:
             return
-        # A folder of its own, because TensorBoard follows only the newest file of each.
+        # Write to a separate folder: TensorBoard reads only the newest file in each one.
         self._writers = self._writers or [
-            tf.summary.create_file_writer(os.path.join(callback.log_dir, "scales"))
-            for callback in internals.fellow_callbacks()
-            if isinstance(callback, keras.callbacks.TensorBoard)
+            tf.summary.create_file_writer(os.path.join(folder, "scales"))
+            for folder in self._log_dirs
         ]
         for writer in self._writers:
             with writer.as_default(epoch), tf.summary.record_if(True):
@@ -90,12 +98,12 @@ class LossScaleMonitor(keras.callbacks.Callback):
             writer.flush()
 
     def on_train_end(self, logs: Any = None) -> None:
-        train_function.stop_listening(self.model)
+        hooks.detach_all(self.model)
         while self._writers:
             self._writers.pop().close()
 
     def _count_earlier_skips(self) -> None:
-        # Not in `on_train_begin`, after which a backup may be restored or a state broadcast.
+        # `on_train_begin` is too early: a backup may be restored or a state broadcast after it.
         if self._skipped is None:
             self._skipped = sum(map(_skips_of, self._optimizers))
 

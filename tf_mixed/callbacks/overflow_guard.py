@@ -11,11 +11,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_mixed import internals, settings
-from tf_mixed.callbacks import train_function
+from tf_mixed import settings
 from tf_mixed.diagnosis import cause
+from tf_mixed.fit import hooks, rollback
+from tf_mixed.fit.runner import Client
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
-from tf_mixed.optimizers.base import ScalingOptimizer, applied_steps, step_of
+from tf_mixed.optimizers.base import ScalingOptimizer, applied_steps, scaling_optimizers_of, step_of
 from tf_mixed.rules.outer import DEFAULT_MIN_SCALE
 
 
@@ -42,41 +43,41 @@ class OverflowGuard(keras.callbacks.Callback):
         self.message: str | None = None
         self._optimizers: list[ScalingOptimizer] = []
         self._backups: list[keras.callbacks.BackupAndRestore] = []
-        self._run_length = 0  # skipped steps in a row, when it last looked
-        self._unseen_steps = math.inf  # since then
+        self._run_length = 0  # skipped steps in a row, when the counter was last read
+        self._unseen_steps = math.inf  # the steps since that read
         self._has_warned = False
         self._epoch_steps = 0
         self._applied_before_epoch: list[int] = []
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._optimizers = train_function.scaling_optimizers_of(self.model, "OverflowGuard")
-        fellows = internals.fellow_callbacks()
-        self._backups = [c for c in fellows if isinstance(c, keras.callbacks.BackupAndRestore)]
+        self._optimizers = scaling_optimizers_of(self.model, "OverflowGuard")
+        others = hooks.all_callbacks()
+        self._backups = [c for c in others if isinstance(c, keras.callbacks.BackupAndRestore)]
         self.stopped, self.message, self._run_length, self._has_warned = False, None, 0, False
         self._unseen_steps = math.inf
-        listener = train_function.Listener(
-            undoes_skips=True,
+        groups = filter(None, (step_of(optimizer).group for optimizer in self._optimizers))
+        counters = [optimizer.skipped_steps for optimizer in self._optimizers]
+        client = Client(
+            rolls_back=rollback.Skips(counters, any(group.passes > 1 for group in groups)),
             needs_batches=self._needs_batches,
-            after_steps=self._judge,
+            after_steps=self._check_skips,
             trained_nothing=self._trained_nothing,
         )
-        train_function.listen(self.model, listener)
+        hooks.attach(self.model, client)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch_steps, self._applied_before_epoch = (
-            0,
-            list(map(applied_steps, self._optimizers)),
-        )
+        self._epoch_steps = 0
+        self._applied_before_epoch = list(map(applied_steps, self._optimizers))
 
     def on_train_end(self, logs: Any = None) -> None:
-        train_function.stop_listening(self.model)
+        hooks.detach_all(self.model)
 
     @property
     def _first_limit(self) -> int:
         return min(self.warn_after, self.stop_after or self.warn_after)
 
     def _needs_batches(self) -> bool:
-        """They pass through Python, where they can be examined, only while steps are skipped."""
+        """Only while steps are being skipped do batches pass through Python, to be examined."""
         return self._run_length > 0 or self._first_limit == 1
 
     def _trained_nothing(self) -> bool:
@@ -84,11 +85,11 @@ class OverflowGuard(keras.callbacks.Callback):
         runs = [(_run_length_of(o), applied_steps(o) == before) for o, before in pairs]
         return any(run and (is_idle or run >= self._epoch_steps) for run, is_idle in runs)
 
-    def _judge(self, steps: int, batch: Any) -> None:
+    def _check_skips(self, steps: int, batch: Any) -> None:
         stop_after, warn_after = self.stop_after or math.inf, self._first_limit
         self._epoch_steps += steps
         self._unseen_steps += steps
-        # To look is to wait for the device, and a run of skips cannot have come near a limit yet.
+        # Reading the counter waits for the device, so put it off while no limit can be near.
         if batch is None and self._unseen_steps + steps < warn_after:
             return
         self._run_length, self._unseen_steps = max(map(_run_length_of, self._optimizers)), 0
@@ -96,14 +97,14 @@ class OverflowGuard(keras.callbacks.Callback):
         if batch is not None and self._run_length >= stop_after:
             self.stopped = self.model.stop_training = True
             for backup in self._backups:
-                self._keep(backup)
-            self._say(batch, "Training stops, with the last good weights.")
+                self._protect_backup(backup)
+            self._explain(batch, "Training stops, with the last good weights.")
         elif batch is not None and self._run_length >= warn_after and not self._has_warned:
             self._has_warned = True
-            self._say(batch, "")
+            self._explain(batch, "")
 
-    def _keep(self, backup: keras.callbacks.BackupAndRestore) -> None:
-        """To Keras the run is complete. It would count this epoch as done, and then delete all."""
+    def _protect_backup(self, backup: keras.callbacks.BackupAndRestore) -> None:
+        """Keras takes the stopped run for complete, and would update the backup and delete it."""
         has_saved = tf.io.gfile.exists(os.fspath(backup.backup_dir))
         for event in ("on_train_end", *(("on_train_batch_end", "on_epoch_end") * has_saved)):
             vars(backup)[event] = functools.partial(self._unless_stopped, backup, event)
@@ -112,7 +113,7 @@ class OverflowGuard(keras.callbacks.Callback):
         if not (self.stopped and backup.params is self.params):  # each `fit` has its own `params`
             getattr(type(backup), event)(backup, *args, **kwargs)
 
-    def _say(self, batch: Any, consequence: str) -> None:
+    def _explain(self, batch: Any, consequence: str) -> None:
         optimizer = max(self._optimizers, key=_run_length_of)
         batches = self.model.distribute_strategy.experimental_local_results(batch)
         explanation = cause.explain(self.model, batches, _scales_to_try(optimizer))

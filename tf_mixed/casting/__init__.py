@@ -1,9 +1,15 @@
 """`autocast`: the products of a float32 model in float16, and all else as it was.
 
-`switch` marks the layers of a model. While a marked layer runs, `calls` hands each product that
-TensorFlow is asked for to `products`, which runs it and its gradient on the narrow `operands`.
-`axes` labels their axes, and `slices` says which of their entries share a scale. `gradients`
-attaches a gradient to a result, in a form that survives TensorFlow's transformations. `summary`
-lists what ran.
+A product is a matrix multiplication or a convolution. *Narrow* means float16, and *wide* float32.
+One product passes through these modules, in order:
+
+    marking     wraps each layer's `call`, and decides whether a product may be narrow
+    calls       intercepts TensorFlow's function for the op, while such a layer runs
+    products    runs the product, and later the two products of its gradient
+    slices      chooses which entries of an operand share a scale
+    operands    measures an operand, scales it and casts it
+    gradients   attaches the gradient, in a form that survives TensorFlow's transformations
+    summary     records the product for `autocast_summary`
+
 `recompute` and `pooling` change no value. They keep XLA from storing float32 tensors.
 """

@@ -1,4 +1,4 @@
-"""Describes a call for a product, and diverts such calls while a handler is active.
+"""Diverts each call for a product to a handler, while one is active.
 
 Eager execution has no graph to rewrite, so TensorFlow's functions for these ops are wrapped, once.
 Without a handler in the current thread, a wrapper only calls the original.
@@ -11,60 +11,25 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_mixed import floats, internals
-from tf_mixed.backward import linearity
-
-# Ops that hold a product which we cannot scale, with the arguments that are multiplied.
-OPAQUE_PRODUCTS = {
-    **dict.fromkeys(("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"), ("input", "params")),
-    **dict.fromkeys(("BlockLSTM", "BlockLSTMV2", "LSTMBlockCell"), ("x", "w")),
-    **dict.fromkeys(("Conv", "FusedPadConv2D", "FusedResizeAndPadConv2D"), ("input", "filter")),
-    **dict.fromkeys(("XlaConv", "XlaConvV2", "XlaDot", "XlaDotV2"), ("lhs", "rhs")),
-    **dict.fromkeys(("SparseMatMul", "SparseMatrixMatMul", "SparseMatrixSparseMatMul"), ("a", "b")),
-    "BatchMatMul": ("x", "y"),
-    "GRUBlockCell": ("x", "w_ru"),
-    "SparseTensorDenseMatMul": ("a_values", "b"),
-}
+from tf_mixed import floats, internals, scopes
+from tf_mixed.graph import walk
+from tf_mixed.graph.call import Call
+from tf_mixed.graph.op_types import OPAQUE_PRODUCTS, PRODUCTS
 
 
-@dataclass(frozen=True)
-class Call:
-    op_type: str
-    inputs: list[Any]
-    attributes: dict[str, Any]
-    name: str | None = None
-
-    @classmethod
-    def of(cls, op: tf.Operation) -> Call:
-        """The call that made `op`. JSON can hold its attributes."""
-        names = [a.name for a in op.op_def.attr if a.type != "type" and a.name != "N"]
-        values = (v.decode() if isinstance(v, bytes) else v for v in map(op.get_attr, names))
-        return cls(op.type, list(op.inputs), dict(zip(names, values, strict=True)))
-
-    @property
-    def positions(self) -> tuple[int, ...]:
-        """Where the two operands stand among the inputs. The data comes before a filter."""
-        positions = linearity.PRODUCTS[self.op_type]
-        return positions[::-1] if "BackpropInput" in self.op_type else positions
-
-    @property
-    def operands(self) -> list[tf.Tensor]:
-        return [self.inputs[position] for position in self.positions]
-
-    def run(self, operands: Sequence[tf.Tensor] | None = None) -> tf.Tensor:
-        """TensorFlow's own op, on the given operands or on those of the call."""
-        operands = self.operands if operands is None else operands
-        given = dict(zip(self.positions, operands, strict=True))
-        inputs = [given.get(position, value) for position, value in enumerate(self.inputs)]
-        result_type = {"Tout": operands[0].dtype} if self.op_type == "BatchMatMulV3" else {}
-        arguments = [inputs] if self.op_type == "Einsum" else inputs
-        function = _originals()[self.op_type]
-        return function(*arguments, **self.attributes | result_type, name=self.name)
+def run(call: Call, operands: Sequence[tf.Tensor] | None = None) -> tf.Tensor:
+    """TensorFlow's own op, on the given operands or on those of the call."""
+    operands = call.operands if operands is None else operands
+    given = dict(zip(call.positions, operands, strict=True))
+    inputs = [given.get(position, value) for position, value in enumerate(call.inputs)]
+    result_type = {"Tout": operands[0].dtype} if call.op_type == "BatchMatMulV3" else {}
+    arguments = [inputs] if call.op_type == "Einsum" else inputs
+    function = _originals()[call.op_type]
+    return function(*arguments, **call.attributes | result_type, name=call.name)
 
 
 class Handler(NamedTuple):
@@ -82,28 +47,24 @@ _HANDLER = contextvars.ContextVar[Handler | None]("handler", default=None)
 def handled_by(handler: Handler, key: Hashable) -> Iterator[None]:
     """Diverts products. A `tf.function` that is called meanwhile is traced per `key`."""
     _originals()
-    token = _HANDLER.set(handler)
-    try:
-        with internals.traced_as(key):
-            yield
-    finally:
-        _HANDLER.reset(token)
+    with scopes.assigned(_HANDLER, handler), internals.traced_as(key):
+        yield
 
 
 def divert_op(op: tf.Operation) -> tf.Tensor | None:
     """The handler's result, if `op` is a float32 product that was made without its function."""
-    if (handler := _HANDLER.get()) is None or op.type not in linearity.PRODUCTS:
+    if (handler := _HANDLER.get()) is None or op.type not in PRODUCTS:
         return None
     return handler.multiply(call) if _is_in_float32(call := Call.of(op)) else None
 
 
 def products_in(graph: tf.Graph) -> Iterator[tuple[str, list[tf.Tensor]]]:
-    """The type and the operands of each, at any depth."""
-    for op in linearity.nested_ops(graph.get_operations()):
+    """The op type and the operands of each product, in loops and calls too."""
+    for op in walk.nested_ops(graph.get_operations()):
         if op.type in OPAQUE_PRODUCTS:
             names = [argument.name for argument in op.op_def.input_arg]
             yield op.type, [op.inputs[names.index(name)] for name in OPAQUE_PRODUCTS[op.type]]
-        elif op.type in linearity.PRODUCTS and len(op.inputs) > 1:
+        elif op.type in PRODUCTS and len(op.inputs) > 1:
             yield op.type, Call.of(op).operands
 
 
@@ -116,7 +77,7 @@ def _note_function(graph: tf.Graph, is_frozen: bool) -> None:
 def _originals() -> dict[str, Callable[..., tf.Tensor]]:
     """Wraps the functions when it is first called."""
     internals.after_function_calls(_note_function)
-    wrappers = dict.fromkeys(linearity.PRODUCTS, _divert) | dict.fromkeys(OPAQUE_PRODUCTS, _note)
+    wrappers = dict.fromkeys(PRODUCTS, _divert) | dict.fromkeys(OPAQUE_PRODUCTS, _note)
     return {
         op_type: internals.wrap_op_function(op_type, functools.partial(_wrapped, op_type, handle))
         for op_type, handle in wrappers.items()
@@ -163,7 +124,8 @@ def _divert(
 def _note(
     handler: Handler, op_type: str, function: Callable[..., Any], arguments: dict[str, Any]
 ) -> Any:
-    result = function(**arguments)  # first, since Keras tries cuDNN's op and falls back if it fails
+    # Note it only if it runs: Keras tries cuDNN's op, and may fall back.
+    result = function(**arguments)
     handler.note(op_type, _as_tensors([arguments[name] for name in OPAQUE_PRODUCTS[op_type]]))
     return result
 

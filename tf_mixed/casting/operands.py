@@ -16,14 +16,14 @@ import tensorflow as tf
 
 from tf_mixed import floats, internals
 from tf_mixed.casting import recompute
-from tf_mixed.casting.axes import Axes, Labels
 from tf_mixed.casting.recompute import Reader
+from tf_mixed.graph.axes import Axes, Labels
 
 LOG2_MAX_PRODUCT = 15.75  # float16 ends just below 2**16, and the operands are rounded
-_ROUNDING = 1.5  # the nearest power of two may lie so many times lower
+_ROUNDING = 1.5  # a number is at most this many times its nearest power of two
 # An inverse scale times this is about as large as the norm of its slice, and still finite.
 _TO_MAGNITUDE = 16.0
-_ONE_KERNEL = 2**14  # the most entries that XLA sums in one
+_ONE_KERNEL = 2**14  # the most entries that XLA sums in one kernel
 _SHORTEST_ROW = 128
 _EXPONENT_ONE, _ALL_BUT_SIGN = 2**23, 2**31 - 1  # in the bits of a float32
 
@@ -55,7 +55,7 @@ def can_absorb(axes: Axes, index: int, other: Operand) -> bool:
 def narrowed_against(
     wide: tf.Tensor, slice_axes: Sequence[int], axes: Axes, index: int, other: Operand
 ) -> Operand:
-    """For a gradient, in a product that sums over slices of an operand that is narrow already.
+    """Narrows a gradient for a product that sums over slices of `other` with different scales.
 
     Scales that differ cannot be taken out of a sum. So `wide` absorbs them, and its inverse scale
     then stands for both operands. `slice_axes` cut `wide` at least as finely as `other` is cut.
@@ -65,7 +65,7 @@ def narrowed_against(
     own_bound = min(bound, other.log2_bound)
     own = _inverse_scale(recompute.copy_for(Reader.GRADIENT_NORM, wide), slice_axes, own_bound)
     factor = aligned(other, axes[1 - index], axes[index]) * _TO_MAGNITUDE
-    # The constant comes after the sum. A compiler would fold it into a factor, and flush that.
+    # Apply `gain` after the sum. A compiler would fold it into `factor`, which could underflow.
     gain = 2.0 ** math.floor(bound - own_bound - math.log2(_ROUNDING))
     smallest = floats.SMALLEST_SCALE * _TO_MAGNITUDE * max(gain, 1)
     kept = [axis for axis in slice_axes if axis in axes.kept(index)]
@@ -110,7 +110,7 @@ def _inverse_scale(wide: tf.Tensor, scale_axes: Sequence[int], log2_bound: float
     if not (others := [axis for axis in range(wide.shape.rank) if axis not in scale_axes]):
         return floats.nearest_power_of_two(sizes * factor + floats.SMALLEST_SCALE)
     first = _rows(wide.shape, others) if internals.will_be_compiled() else others
-    # In float64, since squares leave float32's range beyond 2**63 either way.
+    # Square in float64: the square of a value above 2**63 or below 2**-63 does not fit float32.
     squares = tf.reduce_sum(tf.square(tf.cast(sizes, tf.float64)), first, keepdims=True)
     # Scale before the final sum: XLA fuses only unary ops after a reduction.
     squares = tf.reduce_sum(squares * factor**2 + floats.SMALLEST_SCALE**2, others, keepdims=True)
@@ -128,7 +128,7 @@ def _rows(shape: tf.TensorShape, summed: list[int]) -> list[int]:
 
 
 def _finite_magnitudes(tensor: tf.Tensor) -> tf.Tensor:
-    """Next to zero for the entries that are not finite.
+    """|tensor|, with zero or nearly zero in place of the entries that are not finite.
 
     XLA stores a tensor that a `where` reads twice, except in its kernels for a softmax or a
     normalization. Those in turn cannot hold a bitcast. Hence the two forms.

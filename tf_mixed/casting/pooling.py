@@ -10,12 +10,12 @@ import contextlib
 import contextvars
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_mixed import internals
+from tf_mixed import internals, scopes
 from tf_mixed.casting import gradients
 
 _LARGEST_WINDOW = 9
@@ -24,14 +24,9 @@ _IS_ON = contextvars.ContextVar("fuses_pooling", default=False)
 Pair = Sequence[int]  # for the height and the width
 
 
-@contextlib.contextmanager
-def fused(is_on: bool) -> Iterator[None]:
+def fused(is_on: bool) -> contextlib.AbstractContextManager[None]:
     _install()
-    token = _IS_ON.set(is_on)
-    try:
-        yield
-    finally:
-        _IS_ON.reset(token)
+    return scopes.assigned(_IS_ON, is_on)
 
 
 @functools.cache
@@ -98,14 +93,17 @@ def _winners(images: tf.Tensor, window: Pair, strides: Pair, counts: Pair) -> tf
         wins = other > best
         best = tf.where(wins, other, best)
         winners = tf.where(wins, tf.constant(place, tf.int8), winners)
-    # If each reader worked them out anew, its rounding could break a tie in its own way.
-    return internals.stored(winners)
+    # Store them: if each kernel computed them again, its rounding could break a tie differently.
+    return internals.optimization_barrier(winners)
 
 
 def _spread(
     upstream: tf.Tensor, winners: tf.Tensor, window: Pair, strides: Pair, size: Pair
 ) -> tf.Tensor:
-    """Windows are cut into tiles of the strides' size. Like tiles of all windows do not overlap."""
+    """Sends each gradient to its window's maximum, in tiles of the strides' size.
+
+    The tiles at one offset within all windows do not overlap, so each offset gives one dense term.
+    """
     _, rows, columns, channels = winners.shape
     terms = []
     for top, left in itertools.product(*map(range, (0, 0), window, strides)):

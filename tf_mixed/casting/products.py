@@ -12,14 +12,14 @@ import tensorflow as tf
 
 from tf_mixed import internals
 from tf_mixed.backward import casts, linearity
-from tf_mixed.casting import axes as labelling
 from tf_mixed.casting import calls, gradients, operands, recompute, slices
-from tf_mixed.casting.axes import Axes
-from tf_mixed.casting.calls import Call
 from tf_mixed.casting.operands import Operand
+from tf_mixed.graph import axes as labelling
+from tf_mixed.graph.axes import Axes
+from tf_mixed.graph.call import Call
 
-# With fewer, a product combines coordinates, or positions and frequencies. Those need their
-# digits, and tensor cores would gain nothing.
+# A product that sums fewer terms usually combines coordinates, or positions and frequencies. Those
+# need all their digits, and tensor cores would gain nothing.
 FEWEST_TERMS = 4
 _MOST_AXES = 5  # with more, TensorFlow's own kernels may refuse to broadcast the scales
 _DEPTHWISE_GRADIENT = "DepthwiseConv2dNativeBackpropFilter"
@@ -30,7 +30,7 @@ _LOST_GRADIENT = (
 )
 
 
-class Known(NamedTuple):
+class Reusable(NamedTuple):
     """What the products of a gradient can take over from the forward pass."""
 
     narrowed: Sequence[tuple[tf.Tensor, Operand]] = ()  # operands, each with its float32 tensor
@@ -38,10 +38,10 @@ class Known(NamedTuple):
     slice_axes: Sequence[int] = ()  # of `upstream`: those along which the result's scales differ
 
 
-_NOTHING = Known()
+_NOTHING = Reusable()
 
 
-def why_wide(call: Call, has_state: bool) -> str:
+def reason_for_float32(call: Call, has_state: bool) -> str:
     """The reason why a product of the forward pass should stay in float32, if there is one.
 
     `has_state` says whether its layer has weights that it updates itself.
@@ -53,7 +53,7 @@ def why_wide(call: Call, has_state: bool) -> str:
         return "it is no product of matrices" if is_known else "an operand's rank is unknown"
     if (terms := labelling.terms(call, axes)) is not None and terms < FEWEST_TERMS:
         return f"it sums only {terms} terms"
-    # As in a power iteration, whose rounding would add up in the weights from step to step.
+    # Such a product may be a power iteration, whose rounding adds up from step to step.
     updates_state = has_state and labelling.has_vector(call, axes)
     return "a vector updates the layer's state" if updates_state else ""
 
@@ -64,7 +64,7 @@ def has_wide_gradient(call: Call) -> bool:
 
 
 def _narrow_axes(call: Call) -> Axes | None:
-    """None also where TensorFlow's kernel would sum in float16, and so lose digits in long sums."""
+    """Its axes, or None if it cannot be narrow, as where the kernel would sum in float16."""
     if (axes := labelling.of(call)) is None or _has_too_many_axes(axes):
         return None
     if call.op_type == "Einsum" and set(axes.first) == set(axes.second):
@@ -77,15 +77,15 @@ def _has_too_many_axes(axes: Axes) -> bool:
     return max(map(len, axes)) > _MOST_AXES and not internals.will_be_compiled()
 
 
-def all_in(dtype: tf.DType, known: Known = _NOTHING) -> contextlib.AbstractContextManager[None]:
+def all_in(dtype: tf.DType, given: Reusable = _NOTHING) -> contextlib.AbstractContextManager[None]:
     """Has `multiply` run every float32 product that TensorFlow is asked for meanwhile."""
-    return calls.handled_by(calls.Handler(functools.partial(multiply, dtype, known=known)), dtype)
+    return calls.handled_by(calls.Handler(functools.partial(multiply, dtype, given=given)), dtype)
 
 
-def multiply(dtype: tf.DType, call: Call, known: Known = _NOTHING) -> tf.Tensor:
+def multiply(dtype: tf.DType, call: Call, given: Reusable = _NOTHING) -> tf.Tensor:
     """The float32 result. Its gradient scales itself, and so needs no loss scale."""
     if (axes := _narrow_axes(call)) is None:
-        return call.run()
+        return calls.run(call)
     if is_flattened(call):
         return _flattened(dtype, call)
     inputs = [tf.convert_to_tensor(value, dtype_hint=tf.int32) for value in call.inputs]
@@ -94,11 +94,12 @@ def multiply(dtype: tf.DType, call: Call, known: Known = _NOTHING) -> tf.Tensor:
     with tf.name_scope(linearity.SELF_SCALED):
         with internals.not_recorded():
             if dtype == tf.float16:
-                product, result, reusable = _in_float16(call, axes, known)
+                product, result, reusable = _in_float16(call, axes, given)
             else:  # bfloat16 has float32's range
-                product = call.run([tf.cast(operand, dtype) for operand in call.operands])
+                product = calls.run(call, [tf.cast(operand, dtype) for operand in call.operands])
                 result, reusable = tf.cast(product, tf.float32), []
-            # The ops above have gradients too, but those would underflow without a word.
+            # If TensorFlow dropped our gradient, it would use those of the ops above, which
+            # underflow silently. Have it raise instead.
             result = gradients.without_gradient(result, call.operands, _LOST_GRADIENT)
         settings = {
             "dtype": dtype.name,
@@ -131,12 +132,14 @@ def _flattened(dtype: tf.DType, call: Call) -> tf.Tensor:
     return tf.reshape(result, [*lengths, result.shape[-1]])
 
 
-def _in_float16(call: Call, axes: Axes, known: Known) -> tuple[tf.Tensor, tf.Tensor, list[Operand]]:
+def _in_float16(
+    call: Call, axes: Axes, given: Reusable
+) -> tuple[tf.Tensor, tf.Tensor, list[Operand]]:
     """The float16 product, the float32 result, and the operands that its gradient can use again."""
     for new, old in ((0, 1), (1, 0)):
-        other = next((o for wide, o in known.narrowed if wide is call.operands[old]), None)
-        is_gradient = call.operands[new] is known.upstream
-        if other and is_gradient and (found := _of_gradient(call, axes, new, other, known)):
+        other = next((o for wide, o in given.narrowed if wide is call.operands[old]), None)
+        is_gradient = call.operands[new] is given.upstream
+        if other and is_gradient and (found := _of_gradient(call, axes, new, other, given)):
             return *found, []
     chosen = zip(call.operands, slices.choose(call, axes), strict=True)
     pair = [operands.narrowed(wide, *how) for wide, how in chosen]
@@ -144,25 +147,25 @@ def _in_float16(call: Call, axes: Axes, known: Known) -> tuple[tf.Tensor, tf.Ten
 
 
 def _of_gradient(
-    call: Call, axes: Axes, index: int, other: Operand, known: Known
+    call: Call, axes: Axes, index: int, other: Operand, given: Reusable
 ) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """The operand at `index` is a gradient. None if the narrow form of the other cannot serve."""
+    """Multiplies the gradient at `index` by a narrow operand of the forward pass, if it can."""
     wide, order = call.operands[index], -1 if index else 1
     if set(other.scale_axes) <= set(axes.kept(1 - index)):
-        scale_axes = [axis for axis in known.slice_axes if axis in axes.kept(index)]
+        scale_axes = [axis for axis in given.slice_axes if axis in axes.kept(index)]
         bound = operands.LOG2_MAX_PRODUCT - other.log2_bound
         operand = operands.narrowed(wide, scale_axes, bound, is_gradient=True)
         return _product(call, axes, [operand, other][::order])
     if not operands.can_absorb(axes, index, other):
         return None
-    operand = operands.narrowed_against(wide, known.slice_axes, axes, index, other)
-    product = call.run([operand.narrow, other.narrow][::order])
+    operand = operands.narrowed_against(wide, given.slice_axes, axes, index, other)
+    product = calls.run(call, [operand.narrow, other.narrow][::order])
     return product, _unscaled(product, operand, axes, index)
 
 
 def _product(call: Call, axes: Axes, pair: Sequence[Operand]) -> tuple[tf.Tensor, tf.Tensor]:
-    product = call.run([operand.narrow for operand in pair])
-    # One inverse scale after the other, since their product can leave float32's range where the
+    product = calls.run(call, [operand.narrow for operand in pair])
+    # Apply the inverse scales one by one: their product can leave float32's range where the
     # result does not. Grappler would regroup two multiplications, but leaves a division alone.
     result = _unscaled(product, pair[1], axes, 1)
     inverse_scale = operands.aligned(pair[0], axes.first, axes.result)
@@ -196,15 +199,15 @@ def _gradients_in_float32(
 def _gradients(
     settings: dict[str, Any], tensors: Sequence[tf.Tensor], upstream: tf.Tensor
 ) -> gradients.Gradients:
-    """TensorFlow's own formula, whose products come to `multiply`, and so do their gradients."""
+    """Runs TensorFlow's own gradient formula, with its products diverted to `multiply`."""
     call = _call_in(settings, tensors)
     saved = tensors[len(call.inputs) :]
     narrowed = [
         (call.operands[i], Operand(saved[2 * i], saved[2 * i + 1], *description))
         for i, description in enumerate(settings["operands"])
     ]
-    known = Known(narrowed, upstream, settings["result"])
-    with all_in(tf.as_dtype(settings["dtype"]), known):
+    given = Reusable(narrowed, upstream, settings["result"])
+    with all_in(tf.as_dtype(settings["dtype"]), given):
         return _gradients_in_float32(settings, tensors, upstream)
 
 
@@ -213,7 +216,7 @@ def _vectorized(op: tf.Operation, vectorize: Callable[..., Any]) -> Any:
     if (settings := gradients.settings_of(op, _RULE)) is None:
         return None
     with all_in(tf.as_dtype(settings["dtype"])):
-        return vectorize(lambda result, *tensors: _call_in(settings, tensors).run())
+        return vectorize(lambda result, *tensors: calls.run(_call_in(settings, tensors)))
 
 
 def _copied(op: tf.Operation) -> tf.Tensor | None:

@@ -10,28 +10,21 @@ A copy has the value of its original. What is copied decides the cost, never the
 from __future__ import annotations
 
 import enum
-import math
 
 import tensorflow as tf
 
 from tf_mixed import internals
+from tf_mixed.graph import op_types, walk
 
 # The name of the op that multiplies a product's result by an inverse scale. Copies begin there.
 UNSCALED = "tf_mixed_unscaled"
 
 _RENAMING = frozenset({"Identity", "IdentityN", "PreventGradient", "Reshape", "StopGradient"})
-_FUSED = _RENAMING | frozenset(
-    """Abs Add AddN AddV2 BiasAdd BroadcastTo Cast Elu EluGrad Equal Erf Erfc Exp ExpandDims Fill
-    Greater GreaterEqual LeakyRelu LeakyReluGrad Less LessEqual Maximum Minimum Mul Neg Pad Pow
-    RealDiv Relu Relu6 Relu6Grad ReluGrad Select SelectV2 Sigmoid SigmoidGrad Slice Softmax Softplus
-    Square SquaredDifference Squeeze StridedSlice StridedSliceGrad Sub Sum Tanh TanhGrad Tile
-    Transpose""".split()
-)
+_FUSED = op_types.FUSIBLE | _RENAMING | {"Softmax", "Sum"}  # a sum only if it keeps the size
 # The bytes that a copy may read for each entry of the operand. A stored tensor costs 4 to read, and
 # the operand itself another 4 to write. The rest is for vectors.
 _MOST_BYTES, _MOST_BYTES_AT_END = 5.0, 8.5
 _DEEPEST = 48  # keeps tracing linear in the length of a residual stream
-_UNKNOWN_LENGTH = 64
 
 
 class Reader(enum.IntEnum):
@@ -44,7 +37,7 @@ class Reader(enum.IntEnum):
     SUMMED_GRADIENT_PRODUCT = enum.auto()
 
 
-# Those that measure an operand and narrow it.
+# Each pair is the reader that measures an operand, and the one that narrows it.
 OF_FORWARD = (Reader.FORWARD_NORM, Reader.FORWARD_PRODUCT)
 OF_GRADIENT = (Reader.GRADIENT_NORM, Reader.GRADIENT_PRODUCT)
 
@@ -130,8 +123,7 @@ def _inputs(tensor: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _entries(tensor: tf.Tensor) -> int:
-    """A guess where the shape is not known."""
-    lengths = [] if tensor.shape.rank is None else tensor.shape
-    guess = math.prod(_UNKNOWN_LENGTH if length is None else length for length in lengths)
+    """An estimate. A flattened batch has one unknown length, which stands for several."""
+    guess = 1 if tensor.shape.rank is None else walk.estimated_size(tensor)
     is_flattened = tensor.op.type == "Reshape" and not tensor.shape.is_fully_defined()
     return max(guess, _entries(tensor.op.inputs[0])) if is_flattened else guess

@@ -13,11 +13,11 @@ import tensorflow as tf
 
 from tf_mixed import internals
 from tf_mixed.backward import linearity
-from tf_mixed.casting.axes import Axes
-from tf_mixed.casting.calls import Call
 from tf_mixed.casting.operands import LOG2_MAX_PRODUCT
+from tf_mixed.graph.axes import Axes
+from tf_mixed.graph.call import Call
 
-# Less than half, since the weight gradient sums over all of the data's slices.
+# The data gets less than half of the range: the weight gradient sums over all of its slices.
 _LOG2_DATA_BOUND = 4.0
 # What a layer may do to its variables before a product, as for LoRA or a reshaped kernel.
 _WEIGHT_OPS = frozenset(
@@ -31,7 +31,7 @@ class Slices(NamedTuple):
 
 
 def choose(call: Call, axes: Axes) -> list[Slices]:
-    """For each of the two operands."""
+    """How to slice each of the two operands, and the bound on the norm of its slices."""
     kept = [axes.kept(i) for i in (0, 1)]
     batch = [[axis for axis in kept[i] if axes[i][axis] in axes[1 - i]] for i in (0, 1)]
     is_weight = list(map(_is_weight, call.operands))

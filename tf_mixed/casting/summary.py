@@ -11,7 +11,7 @@ from typing import NamedTuple, final
 
 import tensorflow as tf
 
-from tf_mixed import internals
+from tf_mixed import internals, scopes
 
 
 class Product(NamedTuple):
@@ -58,11 +58,8 @@ def within_call() -> Iterator[None]:
         yield
         return
     run = _Run(internals.function_graph(), collections.defaultdict(dict))
-    token = _RUN.set(run)
-    try:
+    with scopes.assigned(_RUN, run):
         yield
-    finally:
-        _RUN.reset(token)
     for log, products in run.products.items():
         log.products = list(products.values())
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed.casting.autocast import autocast
+from tf_mixed.autocasting import autocast
 from tf_mixed.demo.examples import Example
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 

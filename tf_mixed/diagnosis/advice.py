@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import keras
 
 from tf_mixed import internals
-from tf_mixed.casting import switch
+from tf_mixed.casting import marking
 from tf_mixed.diagnosis.findings import Finding
 from tf_mixed.diagnosis.measure import FIRST_SCALE, Measurements
-from tf_mixed.diagnosis.remedy import Remedy
+from tf_mixed.diagnosis.remedy import Float32Advice
 from tf_mixed.diagnosis.report import LayerReport
 
 _ADAPTIVE, _DYNAMIC = "AdaptiveLossScaleOptimizer", "DynamicLossScaleOptimizer"
@@ -31,7 +31,7 @@ def verdict(
     layers: Sequence[LayerReport],
     measured: Measurements,
     overflow: str | None,
-    remedy: Remedy,
+    remedy: Float32Advice,
 ) -> tuple[str, str, list[Finding]]:
     """The optimizer that the model needs, the reasons, and the findings behind them."""
     if not measured.reference_is_finite:
@@ -42,12 +42,12 @@ def verdict(
             "and no optimizer cures it: check the data, the weights and the loss."
         )
         return _DYNAMIC, text, []
-    if switch.is_on(model):
+    if marking.is_on(model):
         return _DYNAMIC, _about_autocast(layers), []
     if remedy.findings or remedy.float32_layers:
         return _ADAPTIVE, _about_faults(remedy, overflow), remedy.findings
     optimizer, text = _about_scales(layers, measured)
-    found = remedy.starving() if optimizer == _ADAPTIVE else []
+    found = remedy.find_underflow() if optimizer == _ADAPTIVE else []
     if overflow is not None:
         last = f"Layer '{overflow}' overflows float16, which did no harm to these batches."
     elif _worst(layers, "per_layer")[0] <= _TOLERATED_ERROR:
@@ -72,12 +72,12 @@ def _about_autocast(layers: Sequence[LayerReport]) -> str:
     )
 
 
-def _about_faults(remedy: Remedy, overflow: str | None) -> str:
+def _about_faults(remedy: Float32Advice, overflow: str | None) -> str:
     causes = " ".join(map(str, remedy.findings))
     if overflow is not None:
         causes = f"The forward pass overflows float16, first at layer '{overflow}'. {causes}"
     text = f"{causes.strip()} No loss scale cures that."
-    if not remedy.cures:
+    if not remedy.is_effective:
         return f"{text} Nor did any choice of float32 layers. Use `tf_mixed.autocast(model)`."
     kept = f"keep {_some(remedy.float32_layers)} in float32" if remedy.float32_layers else ""
     return (
@@ -91,12 +91,12 @@ def _about_faults(remedy: Remedy, overflow: str | None) -> str:
 def _about_scales(layers: Sequence[LayerReport], measured: Measurements) -> tuple[str, str]:
     exponent = round(math.log2(measured.one_scale))
     errors = [(x.error["one_scale"], x.error["per_layer"], x.path) for x in layers if x.error]
-    if starved := [e for e in errors if e[0] > max(_TOLERATED_ERROR, 2 * e[1])]:
-        one, per_layer, path = max(starved)
+    if underflowing := [e for e in errors if e[0] > max(_TOLERATED_ERROR, 2 * e[1])]:
+        one, per_layer, path = max(underflowing)
         return _ADAPTIVE, (
             f"This model needs per-layer scaling: use `tf_mixed.{_ADAPTIVE}`. Under one scale of "
-            f"2**{exponent}, the gradients of {len(starved)} layers suffer. That of '{path}' is "
-            f"off by {one:.0%}, against {per_layer:.1%} with per-layer scales."
+            f"2**{exponent}, the gradients of {len(underflowing)} layers suffer. That of '{path}' "
+            f"is off by {one:.0%}, against {per_layer:.1%} with per-layer scales."
         )
     # Gradients drift apart as a model learns, so one that just fits at first will not for long.
     lost = [
@@ -168,12 +168,12 @@ def _about_epsilon(
     sizes = {
         x: math.sqrt(norm / size) for x, (_, norm, _, size) in measured.sums["one_scale"].items()
     }
-    swamped = {paths[layer]: size for layer, size in sizes.items() if 0 < size < epsilon}
-    if not swamped:
+    below_epsilon = {paths[layer]: size for layer, size in sizes.items() if 0 < size < epsilon}
+    if not below_epsilon:
         return []
-    smallest = min(swamped.values())
+    smallest = min(below_epsilon.values())
     return [
-        f"The gradients of {_some(list(swamped))} are so small (down to {smallest:.0e}) that "
+        f"The gradients of {_some(list(below_epsilon))} are so small (down to {smallest:.0e}) that "
         f"{'Adam' if inner is None else type(inner).__name__}'s epsilon of {epsilon:g} swamps "
         f"them, in float32 too. Try `epsilon={max(smallest / 10, 1e-18):.0e}`."
     ]

@@ -64,15 +64,15 @@ def _needed(model: keras.Model, half: keeping.Policies, data: Sequence[Batch]) -
     else:
         modes = [training := objectives.through_train_step(model)]
     runs = [(mode, b, b is data[0] and mode is training) for b in data for mode in modes]
-    cures = keeping.cures(model, half, runs, as_copy=True)
-    if cures and not cures[-1].layers:
-        (finding,) = findings.of(cures[-1:], trials.layers_in(cures))
+    choices = keeping.find_layers_to_keep(model, half, runs, as_copy=True)
+    if choices and not choices[-1].layers:
+        (finding,) = findings.of(choices[-1:], trials.layers_in(choices))
         warnings.warn(
             f"The copy does not give float32's answers, whichever layers stay in float32. "
             f"{finding} Use `tf_mixed.autocast(model)` instead.",
             stacklevel=3,
         )
-    return trials.layers_in(cures)
+    return trials.layers_in(choices)
 
 
 def _as_mixed_model(model: keras.Model, policy: str) -> keras.Model:

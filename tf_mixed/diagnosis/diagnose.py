@@ -50,8 +50,8 @@ def diagnose(
     data = batches.first_batches(model, x, y, batch_size, steps)
     objective, guess = _objective(model, loss, data[0])
     half = measure.float16_policies(model)
-    cure = remedy.find(model, objective, half, data)
-    measured = measure.measure(model, objective, cure.runnable, data)
+    advised = remedy.find(model, objective, half, data)
+    measured = measure.measure(model, objective, advised.runnable, data)
 
     paths = {**probe.layer_paths(model), model: model.name}
     called = [layer for layer in measured.reference if layer is not model]
@@ -60,28 +60,28 @@ def diagnose(
     overflow = next((x.name for x in called if _overflows(x, measured, x in half)), None)
     if overflow is None and _overflows(model, measured, False):  # in an op after the last layer
         overflow = [model, *called][-1].name
-    hidden = (f.layer for f in cure.findings if f.kind == "overflow" and not f.backward)
+    hidden = (f.layer for f in advised.findings if f.kind == "overflow" and not f.backward)
     overflow = overflow or next((x.name for p in hidden for x in paths if paths[x] == p), None)
-    optimizer, verdict, findings = advice.verdict(model, rows, measured, overflow, cure)
+    optimizer, verdict, findings = advice.verdict(model, rows, measured, overflow, advised)
     warnings = advice.warnings_for(model, measured, paths)
     if guess:
         warnings.append(f"The model has no loss, so {guess} was used. Compile it, or pass `loss`.")
     examples = sum(batch.size for batch in data)
     return Report(
-        *(rows, overflow, cure.float32_layers, optimizer, verdict, warnings),
+        *(rows, overflow, advised.float32_layers, optimizer, verdict, warnings),
         *(measured.one_scale, examples, findings),
     )
 
 
 def _objective(model: keras.Model, loss: Any, batch: Batch) -> tuple[Objective, str | None]:
-    """With the name of the loss, if that had to be guessed."""
+    """The objective, and the name of its loss if that had to be guessed."""
     if probe.has_call(model):
         function, guess = objectives.choose(model, loss, batch, probe.first_outputs(model, batch.x))
         return objectives.through_call(model, function), guess
     if loss is not None:
         raise UserError("The model has no `call`, so its `train_step` sets the loss. Omit `loss`.")
     objective = objectives.through_train_step(model)
-    with probe.exactly(model), probe.watching(model):
+    with probe.in_float32(model), probe.watching(model):
         objective(batch)  # builds what is not built
     return objective, None
 

@@ -13,11 +13,14 @@ import numpy as np
 
 from tf_mixed import floats, internals
 from tf_mixed.diagnosis import keeping, probe
-from tf_mixed.diagnosis.recording import Glimpse, Point, Recording
-from tf_mixed.diagnosis.trials import JUMP, TOLERATED, Cure, Trials
+from tf_mixed.diagnosis.layer_pass import Point
+from tf_mixed.diagnosis.recording import Recording, TensorSample
+from tf_mixed.diagnosis.trials import JUMP, TOLERATED, LayersToKeep, Trials
 
 # They turn a zero into an infinity or a NaN.
-_POLES = frozenset("Div Inv Log Pow RealDiv Reciprocal Rsqrt RsqrtGrad SqrtGrad Xdivy".split())
+_SINGULAR_AT_ZERO = frozenset(
+    "Div Inv Log Pow RealDiv Reciprocal Rsqrt RsqrtGrad SqrtGrad Xdivy".split()
+)
 _MOST_FINDINGS = 5
 
 
@@ -42,10 +45,10 @@ class Finding:
         return f"{self.kind.capitalize()} at {self.op} in '{self.layer}', in the {direction} pass."
 
 
-def of(cures: Sequence[Cure], kept: Collection[keras.Layer]) -> list[Finding]:
-    """What the first of `cures` remove. Each is found with all of `kept` but its own layers."""
+def of(choices: Sequence[LayersToKeep], kept: Collection[keras.Layer]) -> list[Finding]:
+    """The fault that each choice removes, from a run that keeps all of `kept` but its layers."""
     found = []
-    for layers, trials in cures[:_MOST_FINDINGS]:
+    for layers, trials in choices[:_MOST_FINDINGS]:
         run = trials.run([layer for layer in kept if layer not in layers], with_ops=True)
         if written := [layer for layer in run.rounds_weights if layer in _inside(layers)]:
             found.append(_finding(trials, written[0], "AssignVariableOp", "rounding", False))
@@ -54,13 +57,13 @@ def of(cures: Sequence[Cure], kept: Collection[keras.Layer]) -> list[Finding]:
     return found
 
 
-def of_starving(trials: Trials, kept: Collection[keras.Layer]) -> list[Finding]:
+def of_underflow(trials: Trials, kept: Collection[keras.Layer]) -> list[Finding]:
     """Where the gradient falls out of float16's range under the best single scale."""
     run = trials.run(kept, with_ops=True)
-    if (point := trials.starved_at(run)) is None:
+    if (point := trials.first_underflow(run)) is None:
         return []
-    partings = _partings(_compared(trials, run, [op for op in run.ops if op.backward]), jump=1)
-    lost = (parting.op.what for parting in partings if parting.kind == "underflow")
+    diverging = _diverging(_compared(trials, run, [op for op in run.ops if op.backward]), jump=1)
+    lost = (comparison.op.what for comparison in diverging if comparison.kind == "underflow")
     return [_finding(trials, point.layer, next(lost, "Cast"), "underflow", True)]
 
 
@@ -82,9 +85,11 @@ def _explained(
         name = op[op.lastindex or 0] if op else "an op"
         return _finding(trials, layer, name, "type error", point.backward)
 
-    causes = _inside([x for x in layers if not keeping.is_frame(x, trials.model)]) or {point.layer}
+    causes = _inside([x for x in layers if not keeping.only_holds_layers(x, trials.model)]) or {
+        point.layer
+    }
     ops = list(run.ops)
-    if not point.backward:  # those of the cure's layers, and those just before the point
+    if not point.backward:  # take the ops of those layers, and the ops just before the point
         end, is_between = (
             run.ops_before[point],
             point.what == "input" or point.layer is trials.model,
@@ -96,55 +101,59 @@ def _explained(
             if op.layer in causes or (is_between and i >= start)
         ]
     compared = _compared(trials, run, [op for op in ops if op.backward == point.backward])
-    partings = _partings(compared, JUMP)
-    exact, seen = trials.exact.points[point], run.points[point]
+    diverging = _diverging(compared, JUMP)
+    reference, seen = trials.reference.points[point], run.points[point]
     # The first op that accounts for much of the error, if one does.
-    much = min(seen.error(exact), 1.0) / 2
-    if first := min(partings, key=lambda parting: parting.error < much, default=None):
+    much = min(seen.error(reference), 1.0) / 2
+    if first := min(diverging, key=lambda comparison: comparison.error < much, default=None):
         # The backward pass's ops are not told apart by layer.
         layer = point.layer if point.backward else first.op.layer
         return _finding(trials, layer, first.op.what, first.kind, point.backward)
-    # No op of theirs parts, so they narrow an input or a constant that does not fit.
+    # No op in those layers diverges, so they cast an input or a constant that does not fit.
     layer = next((p.layer for p in run.points if p.layer in causes), point.layer)
     is_hidden = any(x.error == math.inf for x in compared if x.op.layer in causes)
-    kind = "overflow" if is_hidden else _Parting(point, (seen, []), (exact, [])).kind
+    kind = "overflow" if is_hidden else _OpComparison(point, (seen, []), (reference, [])).kind
     return _finding(trials, layer, "Cast", kind, point.backward)
 
 
-class _Parting(NamedTuple):
+class _OpComparison(NamedTuple):
     op: Point
-    seen: tuple[Glimpse, list[Glimpse]]  # the result, and the operands
-    exact: tuple[Glimpse, list[Glimpse]]
+    seen: tuple[TensorSample, list[TensorSample]]  # the result, and the operands
+    reference: tuple[TensorSample, list[TensorSample]]
 
     @property
     def error(self) -> float:
-        return self.seen[0].error(self.exact[0])
+        return self.seen[0].error(self.reference[0])
 
     @property
-    def operands(self) -> list[tuple[Glimpse, Glimpse]]:
-        pairs = zip(self.seen[1], self.exact[1], strict=False)
-        return [(seen, exact) for seen, exact in pairs if seen.entries.shape == exact.entries.shape]
+    def operands(self) -> list[tuple[TensorSample, TensorSample]]:
+        pairs = zip(self.seen[1], self.reference[1], strict=False)
+        return [
+            (seen, reference)
+            for seen, reference in pairs
+            if seen.entries.shape == reference.entries.shape
+        ]
 
     @property
     def kind(self) -> str:
         if self.error < math.inf:
-            is_tiny = self.exact[0].typical < floats.FLOAT16_SMALLEST_NORMAL
+            is_tiny = self.reference[0].typical < floats.FLOAT16_SMALLEST_NORMAL
             return "underflow" if is_tiny else "rounding"
         was_flushed = any(np.any((a.entries == 0) & (b.entries != 0)) for a, b in self.operands)
-        return "underflow" if self.op.what in _POLES and was_flushed else "overflow"
+        return "underflow" if self.op.what in _SINGULAR_AT_ZERO and was_flushed else "overflow"
 
 
-def _compared(trials: Trials, run: Recording, ops: list[Point]) -> list[_Parting]:
-    exact = trials.in_float32([run.scale] * any(op.backward for op in ops), with_ops=True).ops
-    return [_Parting(op, run.ops[op], exact[op]) for op in ops if op in exact]
+def _compared(trials: Trials, run: Recording, ops: list[Point]) -> list[_OpComparison]:
+    reference = trials.in_float32([run.scale] * any(op.backward for op in ops), with_ops=True).ops
+    return [_OpComparison(op, run.ops[op], reference[op]) for op in ops if op in reference]
 
 
-def _partings(compared: list[_Parting], jump: float) -> list[_Parting]:
+def _diverging(compared: list[_OpComparison], jump: float) -> list[_OpComparison]:
     """The ops whose results are off, and `jump` times further than their operands."""
     found = []
-    for parting in compared:
+    for comparison in compared:
         # A scalar may be a constant, such as a mask's -1e9, which no earlier op has made.
-        handed = max((a.error(b) for a, b in parting.operands if a.entries.size > 1), default=0)
-        if parting.error > max(TOLERATED, jump * handed):
-            found.append(parting)
+        handed = max((a.error(b) for a, b in comparison.operands if a.entries.size > 1), default=0)
+        if comparison.error > max(TOLERATED, jump * handed):
+            found.append(comparison)
     return found

@@ -10,10 +10,10 @@ from typing import Any
 
 import keras
 
-from tf_mixed import floats, internals
+from tf_mixed import floats, internals, scopes
 from tf_mixed.diagnosis import objectives, probe, trials
 from tf_mixed.diagnosis.batches import Batch
-from tf_mixed.diagnosis.trials import Cure, Trials
+from tf_mixed.diagnosis.trials import LayersToKeep, Trials
 from tf_mixed.errors import UserError
 
 Policies = Mapping[keras.Layer, str]
@@ -27,19 +27,19 @@ _UNSAFE_CLASSES = (
 _UNSAFE_ACTIVATIONS = ("exponential", "log_softmax", "softmax")
 
 
-def units(model: keras.Model) -> dict[keras.Layer, keras.Layer]:
+def policy_owners(model: keras.Model) -> dict[keras.Layer, keras.Layer]:
     """The layer whose policy each layer follows.
 
     The parts of a Keras layer such as attention are saved with one policy, so they go together.
     """
-    unit = {layer: layer for layer in internals.all_layers(model)}
-    for layer in reversed(list(unit)):
+    owner = {layer: layer for layer in internals.all_layers(model)}
+    for layer in reversed(list(owner)):
         if internals.is_keras_layer(layer):
-            unit.update(dict.fromkeys(internals.all_layers(layer), layer))
-    return unit
+            owner.update(dict.fromkeys(internals.all_layers(layer), layer))
+    return owner
 
 
-def is_frame(layer: keras.Layer, model: keras.Model) -> bool:
+def only_holds_layers(layer: keras.Layer, model: keras.Model) -> bool:
     """Whether it only holds the layers that compute, so that `to_mixed` never lets it narrow."""
     return layer is model or probe.is_container(layer)
 
@@ -48,11 +48,11 @@ def of_to_mixed(
     model: keras.Model, named: Iterable[keras.Layer], inputs: Sequence[Any], policy: str
 ) -> dict[keras.Layer, str]:
     """The layers that `to_mixed` makes narrow unless a sample speaks against it."""
-    unit, layers = units(model), probe.float_layers(model)
+    owner, layers = policy_owners(model), probe.float_layers(model)
     kept = {*named, *_output_layers(model, inputs)}
-    kept |= {layer for layer in layers if unit[layer] is layer and _is_unsafe(layer)}
+    kept |= {layer for layer in layers if owner[layer] is layer and _is_unsafe(layer)}
     narrow = [layer for layer in layers if not probe.is_container(layer)]
-    return without(dict.fromkeys(narrow, policy), [unit[layer] for layer in kept])
+    return without(dict.fromkeys(narrow, policy), [owner[layer] for layer in kept])
 
 
 def without(half: Policies, kept: Iterable[keras.Layer]) -> dict[keras.Layer, str]:
@@ -61,25 +61,25 @@ def without(half: Policies, kept: Iterable[keras.Layer]) -> dict[keras.Layer, st
 
 
 def reduced(model: keras.Model, half: Policies, kept: Collection[keras.Layer]) -> Policies:
-    """As `without`, but a frame that is kept leaves its layers narrow."""
-    rest = without(half, [layer for layer in kept if not is_frame(layer, model)])
+    """As `without`, but a container that is kept leaves its layers narrow."""
+    rest = without(half, [layer for layer in kept if not only_holds_layers(layer, model)])
     return {layer: name for layer, name in rest.items() if layer not in kept}
 
 
 def narrows_inputs(model: keras.Model) -> bool:
-    """Of a subclassed model. Its layers narrow what they need, so only own weights call for it."""
+    """Whether a subclassed model must cast its inputs. Its layers cast their own."""
     return bool(internals.own_weights(model))
 
 
 @contextlib.contextmanager
-def _arranged(
+def _in_float16(
     model: keras.Model, half: Policies, as_copy: bool, kept: Collection[keras.Layer]
 ) -> Iterator[None]:
     narrows = narrows_inputs(model) if as_copy else model.autocast
     with (
-        probe.exactly(model),
+        probe.in_float32(model),
         probe.policies(reduced(model, half, kept)),
-        internals.shadowed(model, "autocast", narrows),
+        scopes.shadowed(model, "autocast", narrows),
     ):
         yield
 
@@ -92,41 +92,41 @@ def trials_of(
     backward: bool,
     as_copy: bool,
 ) -> Trials:
-    arrange = functools.partial(_arranged, model, half, as_copy)
-    return Trials(model, objective, batch, arrange, backward)
+    in_float16 = functools.partial(_in_float16, model, half, as_copy)
+    return Trials(model, objective, batch, in_float16, backward)
 
 
-def cures(
+def find_layers_to_keep(
     model: keras.Model,
     half: Policies,
     runs: Iterable[tuple[objectives.Objective, Batch, bool]],
     as_copy: bool,
-) -> list[Cure]:
+) -> list[LayersToKeep]:
     """Those of the layers in `half` that must stay in float32.
 
     Args:
         model: Whose layers they are.
         half: The narrow layers, with their policies.
         runs: What to try, each with whether to go backward too.
-        as_copy: Whether to try the model as `to_mixed` would copy it. Then no frame can be kept.
+        as_copy: Whether to try the model as `to_mixed` would copy it. Then no container is kept.
     """
-    frames = [layer for layer in half if is_frame(layer, model)]
-    unit = {x: to for x, to in units(model).items() if x in half and x not in frames}
-    found: list[Cure] = []
+    holders = [layer for layer in half if only_holds_layers(layer, model)]
+    owner = {x: to for x, to in policy_owners(model).items() if x in half and x not in holders}
+    found: list[LayersToKeep] = []
     for objective, batch, backward in runs:
         these = trials_of(model, half, objective, batch, backward, as_copy)
         if these.fails_in_float32:
             continue
         too_large = dict.fromkeys(
-            unit[point.layer]
-            for point, glimpse in these.exact.points.items()
-            if point.layer in unit and not point.backward
-            if floats.FLOAT16_MAX < glimpse.largest < math.inf
+            owner[point.layer]
+            for point, sample in these.reference.points.items()
+            if point.layer in owner and not point.backward
+            if floats.FLOAT16_MAX < sample.largest < math.inf
         )
         if new := [layer for layer in too_large if layer not in trials.layers_in(found)]:
-            found.append(Cure(new, these))
-        allowed = unit if as_copy else unit | {frame: frame for frame in frames}
-        found += trials.cures(these, trials.layers_in(found), allowed)
+            found.append(LayersToKeep(new, these))
+        allowed = owner if as_copy else owner | {frame: frame for frame in holders}
+        found += trials.find_layers_to_keep(these, trials.layers_in(found), allowed)
         if found and not found[-1].layers:
             break
     return found
@@ -175,7 +175,7 @@ def _output_layers(model: keras.Layer, inputs: Sequence[Any] = ()) -> list[keras
     if not inputs:  # without a run, the last layer to be declared is the best guess
         return [x for last in model.layers[-1:] for x in _output_layers(last)]
     calls = []
-    with probe.exactly(model), probe.watching(model, lambda x, _, out: calls.append((x, out))):
+    with probe.in_float32(model), probe.watching(model, lambda x, _, out: calls.append((x, out))):
         outputs = {id(tensor) for tensor in probe.float_tensors(model(inputs[0], training=False))}
     leaves = [(layer, tensors) for layer, tensors in calls if not isinstance(layer, keras.Model)]
     direct = [layer for layer, tensors in leaves if any(id(t) in outputs for t in tensors)]

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from tf_mixed import floats
-from tf_mixed.casting import switch
+from tf_mixed.casting import marking
 from tf_mixed.diagnosis import keeping, passes, probe
 from tf_mixed.diagnosis.batches import Batch
 from tf_mixed.diagnosis.objectives import Objective
@@ -48,7 +48,7 @@ class Measurements:
 
 def float16_policies(model: keras.Model) -> dict[keras.Layer, str]:
     """A float32 model is taken as the global policy would make it, and any other as it is."""
-    if switch.is_on(model):
+    if marking.is_on(model):
         return {}
     layers = probe.float_layers(model)
     mixed = [layer for layer in layers if layer.dtype_policy.name != "float32"]
@@ -75,7 +75,7 @@ class _Meter:
 
     def add(self, batch: Batch, first: bool) -> None:
         result = self.result
-        with probe.exactly(self.model):
+        with probe.in_float32(self.model):
             reference, exact_layers = self.exact(batch, 1.0)
             result.reference_is_finite &= passes.are_finite(reference)
             if first and result.reference_is_finite:
@@ -95,7 +95,7 @@ class _Meter:
     def _lower_one_scale(
         self, reference: list[Any], layers: dict[keras.Layer, LayerRanges]
     ) -> None:
-        """A dynamic scale grows until something overflows. This passes over those that must."""
+        """Lowers the scale to where float32's gradients would fit float16, to save failed tries."""
         sizes = [float(np.abs(g).max(initial=0)) for g in reference if g is not None]
         sizes += [
             ranges.gradients.largest for x, ranges in layers.items() if x in self.half_policies

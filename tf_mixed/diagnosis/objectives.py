@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import floats, internals
+from tf_mixed import floats, internals, scopes
 from tf_mixed.diagnosis import probe
 from tf_mixed.diagnosis.batches import Batch
 from tf_mixed.errors import UserError
@@ -142,11 +142,10 @@ def through_train_step(model: keras.Model) -> Objective:
         with contextlib.ExitStack() as stack:
             for optimizer in optimizers:
                 for name in ("apply", "apply_gradients", "apply_unscaled"):
-                    stack.enter_context(internals.shadowed(optimizer, name, lambda *a, **k: None))
+                    stack.enter_context(scopes.shadowed(optimizer, name, lambda *a, **k: None))
                 for name in ("scale_loss", "unscale_gradients"):
-                    stack.enter_context(internals.shadowed(optimizer, name, lambda x, *a, **k: x))
-            stack.callback(setattr, tf.GradientTape, "gradient", original)
-            tf.GradientTape.gradient = gradient
+                    stack.enter_context(scopes.shadowed(optimizer, name, lambda x, *a, **k: x))
+            stack.enter_context(scopes.patched(tf.GradientTape, "gradient", gradient))
             model.train_step(keras.utils.pack_x_y_sample_weight(*batch))
         if not terms:
             raise UserError(

@@ -17,6 +17,7 @@ import tensorflow as tf
 from tf_mixed import floats, internals
 from tf_mixed.diagnosis import objectives, probe
 from tf_mixed.diagnosis.batches import Batch
+from tf_mixed.diagnosis.layer_pass import LayerPass
 from tf_mixed.diagnosis.objectives import Objective
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 from tf_mixed.optimizers.base import step_of
@@ -110,32 +111,20 @@ class OneScalePass:
         return _arrays(gradients), layers
 
     def _run(self, batch: Batch, scale: tf.Tensor) -> Any:
-        layers, outputs = [], []
-        calls: list[list[tf.Tensor]] = []
-
-        def observe(layer: keras.Layer, _: list[tf.Tensor], tensors: list[tf.Tensor]) -> None:
-            layers.extend([layer] * len(tensors))
-            outputs.extend(tensors)
-            with tape.stop_recording():
-                calls.extend([magnitude_range(tensor)] for tensor in tensors)
-
-        def observe_forward(*call: Any) -> None:
-            if not terms:  # else a layer is being recomputed
-                observe(*call)
-
-        terms: list[objectives.Term] = []
-        with probe.watching(self._model, observe_forward):
-            with tf.GradientTape(persistent=True) as tape:
-                predictions, terms = self._objective(batch)
-                observe(self._model, [], predictions)
-            weights, watched = objectives.weights_of(self._model), outputs * self._with_gradients
-            gradients, at_outputs = objectives.gradients(tape, terms, weights, watched, scale)
+        run = LayerPass(self._model)
+        with run.watching():
+            run.forward(self._objective, batch)
+            outputs = [point for point in run.tensors if point.what == "output"]
+            gradients, at_outputs = run.backward(scale, outputs if self._with_gradients else [])
+        self._layers = [point.layer for point in outputs]
+        calls = [[magnitude_range(run.tensors[point])] for point in outputs]
         for call, gradient in zip(calls, at_outputs, strict=False):
             if gradient is not None:
                 values = values_of(gradient)
                 call += [magnitude_range(values), exponent_counts(values)]
-        self._layers = layers
-        return [g if g is None else floats.times(_dense(g), 1 / scale) for g in gradients], calls
+        return [
+            g if g is None else floats.times(tf.convert_to_tensor(g), 1 / scale) for g in gradients
+        ], calls
 
 
 class _NoUpdate(keras.Optimizer):
@@ -169,7 +158,7 @@ class PerLayerPass:
                 terms = [term._replace(loss=self.optimizer.scale_loss(term.loss)) for term in terms]
             scaled = objectives.gradients(tape, terms, objectives.weights_of(self._model))[0]
         gradients = self.optimizer.unscale_gradients(scaled)
-        return [g if g is None else _dense(g) for g in gradients]
+        return [g if g is None else tf.convert_to_tensor(g) for g in gradients]
 
 
 def are_finite(gradients: Sequence[np.ndarray | None]) -> bool:
@@ -180,10 +169,6 @@ def owners(model: keras.Model) -> list[keras.Layer]:
     """The layer of each trainable weight."""
     owner = {id(w): x for x in internals.all_layers(model) for w in internals.own_weights(x)}
     return [owner[id(weight)] for weight in model.trainable_weights]
-
-
-def _dense(gradient: Any) -> tf.Tensor:
-    return tf.convert_to_tensor(gradient)
 
 
 def _arrays(gradients: Sequence[tf.Tensor | None]) -> list[Any]:

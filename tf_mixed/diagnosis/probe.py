@@ -11,8 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import internals
-from tf_mixed.casting import switch
+from tf_mixed import internals, scopes
+from tf_mixed.casting import marking
 
 Observer = Callable[[keras.Layer, list[tf.Tensor], list[tf.Tensor]], None]
 
@@ -94,7 +94,7 @@ def watching(
 
     with contextlib.ExitStack() as stack:
         for layer in nested_paths(model):
-            stack.enter_context(internals.shadowed(layer, "call", watched(layer)))
+            stack.enter_context(scopes.shadowed(layer, "call", watched(layer)))
         stack.enter_context(internals.traced_as("watching"))
         stack.enter_context(np.errstate(over="ignore"))  # of constants, which the report names
         yield stack.enter_context(keras.StatelessScope(collect_losses=True))
@@ -134,7 +134,7 @@ def float_layers(model: keras.Model) -> list[keras.Layer]:
 
 
 @contextlib.contextmanager
-def exactly(model: keras.Model) -> Iterator[None]:
+def in_float32(model: keras.Model) -> Iterator[None]:
     """Has the model run in float32, whatever its policies, and without `autocast`."""
     # A nested model that was built on float16 tensors would go on rounding its inputs to that.
     nested = [x for x in nested_paths(model) if is_container(x) and x.built]
@@ -142,7 +142,7 @@ def exactly(model: keras.Model) -> Iterator[None]:
     inputs = [*tensors, *(internals.producer(tensor)[0] for tensor in tensors)]
     narrow = [item for item in inputs if item.dtype in ("float16", "bfloat16")]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(switch.suspended())
+        stack.enter_context(marking.suspended())
         stack.enter_context(policies(dict.fromkeys(float_layers(model), "float32")))
         for item in narrow:
             stack.enter_context(internals.retyped(item, "float32"))
@@ -158,5 +158,5 @@ def build(model: keras.Model, x: Any) -> None:
 def first_outputs(model: keras.Model, x: Any) -> Any:
     """Runs `model` on `x`. That builds it if need be, and changes nothing else."""
     build(model, x)
-    with exactly(model), watching(model):
+    with in_float32(model), watching(model):
         return model(x, training=False)

@@ -1,8 +1,7 @@
-"""Runs a model eagerly, and keeps a glimpse of what passes each layer, forward and backward."""
+"""Runs a model eagerly, and keeps a sample of what passes each layer, forward and backward."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import math
@@ -17,6 +16,7 @@ import tensorflow as tf
 from tf_mixed import internals
 from tf_mixed.diagnosis import objectives, probe
 from tf_mixed.diagnosis.batches import Batch
+from tf_mixed.diagnosis.layer_pass import LayerPass, Point
 from tf_mixed.errors import UserError
 from tf_mixed.optimizers.gradients import values_of
 
@@ -24,7 +24,7 @@ _ENTRIES = 4096
 _TYPE_ERRORS = (TypeError, ValueError, tf.errors.OpError)
 
 
-class Glimpse(NamedTuple):
+class TensorSample(NamedTuple):
     """Some entries of a tensor, the same ones for every tensor of its size, and two totals."""
 
     entries: np.ndarray
@@ -32,7 +32,7 @@ class Glimpse(NamedTuple):
     not_finite: int
 
     @classmethod
-    def of(cls, tensor: Any, scale: float = 1.0) -> Glimpse:
+    def of(cls, tensor: Any, scale: float = 1.0) -> TensorSample:
         array = np.asarray(values_of(tensor)).ravel()
         array = array if array.itemsize >= 4 else array.astype("float32")
         finite = np.isfinite(array)
@@ -46,7 +46,7 @@ class Glimpse(NamedTuple):
         counted = self.entries[np.isfinite(self.entries) & (self.entries != 0)]
         return math.sqrt(np.mean(counted**2)) if counted.size else 0.0
 
-    def error(self, exact: Glimpse) -> float:
+    def error(self, exact: TensorSample) -> float:
         """Relative to `exact`, and inf if more entries are not finite here."""
         if self.not_finite > exact.not_finite:
             return math.inf
@@ -62,22 +62,12 @@ def _chosen(size: int) -> Any:
     return slice(None) if size <= _ENTRIES else np.random.default_rng(0).integers(0, size, _ENTRIES)
 
 
-class Point(NamedTuple):
-    """A place where two runs of a model can be compared."""
-
-    layer: keras.Layer
-    what: str  # "input", "output", "weights", "loss", or the type of an op
-    backward: bool
-    repeat: int  # how many such points came before it
-    shape: tuple[int, ...] = ()  # of an op's result, which tells more ops apart
-
-
 @dataclass
 class Recording:
-    points: dict[Point, Glimpse] = field(default_factory=dict)  # in the order of execution
+    points: dict[Point, TensorSample] = field(default_factory=dict)  # in the order of execution
     # Each op's result, and its operands.
-    ops: dict[Point, tuple[Glimpse, list[Glimpse]]] = field(default_factory=dict)
-    scale: float = 1.0  # of the backward pass. The glimpses are without it.
+    ops: dict[Point, tuple[TensorSample, list[TensorSample]]] = field(default_factory=dict)
+    scale: float = 1.0  # of the backward pass. The samples are without it.
     error: Exception | None = None
     failed_at: Point | None = None
     ops_before: dict[Point, int] = field(default_factory=dict)  # of each forward point
@@ -95,9 +85,9 @@ def record(
     """The backward pass runs at the first of `scales` that gives finite gradients, or the last."""
     recorder = _Recorder(model, bool(scales))
     with (
-        internals.functions_run_eagerly(),  # else they would hide their layers and ops
+        internals.functions_run_eagerly(),  # a graph would hide its layers and ops
         _fixed_noise(),
-        probe.watching(model, recorder.leave, recorder.enter) as recorder.state,
+        recorder.watching() as recorder.state,
         internals.after_each_op(recorder.note_op) if with_ops else contextlib.nullcontext(),
     ):
         try:
@@ -111,84 +101,67 @@ def record(
     return recorder.result
 
 
-class _Recorder:
+class _Recorder(LayerPass):
+    """Samples each tensor as soon as it exists."""
+
     def __init__(self, model: keras.Model, goes_backward: bool) -> None:
-        self.model, self.goes_backward, self.result = model, goes_backward, Recording()
-        self.stack = [model]
+        super().__init__(model, goes_backward)
+        self.result = Recording()
         self.state: Any = None
         self.written_before: list[set[int]] = []  # the variables, for each layer on the stack
-        self.counts: collections.Counter[Point] = collections.Counter()
-        self.tensors: dict[Point, tf.Tensor] = {}
-        self.scale: float | None = None  # while the backward pass runs
 
     def run(self, objective: objectives.Objective, batch: Batch, scales: Sequence[float]) -> None:
-        with tf.GradientTape(persistent=True, watch_accessed_variables=self.goes_backward) as tape:
-            outputs, terms = objective(batch)
-        self._note(self.model, "output", outputs)
-        self._note(self.model, "loss", [term.loss for term in terms])
+        self.forward(objective, batch)
         points, ops, counts = self.result.points, self.result.ops, self.counts
-        for self.scale in scales:
-            self.result.points, self.result.ops = points.copy(), ops.copy()
-            self.counts = counts.copy()
-            self.result.scale = self.scale
-            if self._backward(tape, terms):
+        for scale in scales:
+            self.result.ops, self.result.scale, self.counts = ops.copy(), scale, counts.copy()
+            gradients = self._gradients(scale)
+            self.result.points = points | gradients
+            if not any(g.not_finite for point, g in gradients.items() if point.what == "weights"):
                 break
 
-    def _backward(self, tape: tf.GradientTape, terms: list[objectives.Term]) -> bool:
-        scale, weights = self.result.scale, objectives.weights_of(self.model)
-        tensors = list(self.tensors.values())
-        at_weights, at_tensors = objectives.gradients(tape, terms, weights, tensors, scale)
-        of_weight = dict(zip(map(id, weights), at_weights, strict=True))
+    def _gradients(self, scale: float) -> dict[Point, TensorSample]:
+        """In the order of the backward pass. A layer's weights follow its first input."""
+        at_weights, at_tensors = self.backward(scale, list(self.tensors))
+        of_weight = dict(zip(map(id, objectives.weights_of(self.model)), at_weights, strict=True))
+
+        def of_weights(layer: keras.Layer) -> dict[Point, Any]:
+            own = (of_weight.get(id(weight.value)) for weight in internals.own_weights(layer))
+            return {Point(layer, "weights", True, index): g for index, g in enumerate(own)}
+
         found = {}
         for point, gradient in reversed(list(zip(self.tensors, at_tensors, strict=True))):
             found[point._replace(backward=True)] = gradient
-            if point.what == "output" or point.repeat:
-                continue
-            found |= self._at_own_weights(point.layer, of_weight)
-        for layer in internals.all_layers(self.model):  # those without float inputs
-            found |= self._at_own_weights(layer, of_weight)
-        glimpses = {point: Glimpse.of(g, scale) for point, g in found.items() if g is not None}
-        self.result.points |= glimpses
-        return not any(g.not_finite for point, g in glimpses.items() if point.what == "weights")
-
-    def _at_own_weights(self, layer: keras.Layer, of_weight: dict[int, Any]) -> dict[Point, Any]:
-        own = (of_weight.get(id(weight.value)) for weight in internals.own_weights(layer))
-        return {Point(layer, "weights", True, index): g for index, g in enumerate(own)}
+            if point.what == "input" and not point.repeat:
+                found |= of_weights(point.layer)
+        for layer in internals.all_layers(self.model):  # some have no float inputs
+            found |= of_weights(layer)
+        return {point: TensorSample.of(g, scale) for point, g in found.items() if g is not None}
 
     def enter(self, layer: keras.Layer, inputs: list[tf.Tensor]) -> None:
-        if self.scale is None:  # else the layer is being recomputed
-            self.stack.append(layer)
-            self.written_before.append(set(self.state.state_mapping))
-            self._note(layer, "input", inputs)
+        super().enter(layer, inputs)
+        self.written_before.append(set(self.state.state_mapping))
 
-    def leave(self, layer: keras.Layer, _: list[tf.Tensor], outputs: list[tf.Tensor]) -> None:
-        if self.scale is None:
-            self._note(self.stack.pop(), "output", outputs)
-            written = set(self.state.state_mapping) - self.written_before.pop()
-            is_narrow = layer.compute_dtype == "float16"
-            is_inner_s = set(self.result.rounds_weights) & set(internals.all_layers(layer))
-            if is_narrow and written & set(map(id, layer.trainable_weights)) and not is_inner_s:
-                self.result.rounds_weights.append(layer)
+    def leave(self, layer: keras.Layer, outputs: list[tf.Tensor]) -> None:
+        super().leave(layer, outputs)
+        written = set(self.state.state_mapping) - self.written_before.pop()
+        writes_weights = written & set(map(id, layer.trainable_weights))
+        is_by_inner_layer = set(self.result.rounds_weights) & set(internals.all_layers(layer))
+        if layer.compute_dtype == "float16" and writes_weights and not is_by_inner_layer:
+            self.result.rounds_weights.append(layer)
 
-    def _note(self, layer: keras.Layer, what: str, tensors: list[tf.Tensor]) -> None:
-        for tensor in tensors:
-            point = self._next(Point(layer, what, False, 0))
-            self.result.points[point] = Glimpse.of(tensor)
-            self.result.ops_before[point] = len(self.result.ops)
-            if what != "loss" and self.goes_backward:
-                self.tensors[point] = tensor
+    def note(self, point: Point, tensor: tf.Tensor) -> None:
+        super().note(point, tensor)
+        self.result.points[point] = TensorSample.of(tensor)
+        self.result.ops_before[point] = len(self.result.ops)
 
     def note_op(self, op_type: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if op_type in ("Cast", "Identity", "ReadVariableOp") or not probe.float_tensors(outputs):
             return
         result = probe.float_tensors(outputs)[0]
         point = Point(self.stack[-1], op_type, self.scale is not None, 0, tuple(result.shape))
-        operands = [Glimpse.of(tensor) for tensor in probe.float_tensors(list(inputs))]
-        self.result.ops[self._next(point)] = Glimpse.of(result), operands
-
-    def _next(self, first: Point) -> Point:
-        self.counts[first] += 1
-        return first._replace(repeat=self.counts[first] - 1)
+        operands = [TensorSample.of(tensor) for tensor in probe.float_tensors(list(inputs))]
+        self.result.ops[self.numbered(point)] = TensorSample.of(result), operands
 
 
 def _fixed_noise() -> contextlib.AbstractContextManager[None]:

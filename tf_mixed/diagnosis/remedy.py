@@ -14,37 +14,39 @@ from tf_mixed.diagnosis.objectives import Objective
 
 
 @dataclass(frozen=True)
-class Remedy:
+class Float32Advice:
     findings: list[Finding]
     float32_layers: list[str]
-    cures: bool  # whether `to_mixed` with those layers was free of faults
+    is_effective: bool  # whether `to_mixed` with those layers was free of faults
     runnable: keeping.Policies  # the narrow layers, less those that raise
-    starving: Callable[[], list[Finding]]  # where a single scale loses the gradient
+    find_underflow: Callable[[], list[Finding]]  # where a single scale loses the gradient
 
 
 def find(
     model: keras.Model, objective: Objective, half: keeping.Policies, data: Sequence[Batch]
-) -> Remedy:
+) -> Float32Advice:
     if not half:
-        return Remedy([], [], True, half, list)
+        return Float32Advice([], [], True, half, list)
     runs = [(objective, batch, batch is data[0]) for batch in data]
-    cures = keeping.cures(model, half, runs, as_copy=False)
-    kept = trials.layers_in(cures)
-    found = findings.of(cures, kept)
+    choices = keeping.find_layers_to_keep(model, half, runs, as_copy=False)
+    kept = trials.layers_in(choices)
+    found = findings.of(choices, kept)
     first = keeping.trials_of(model, half, *runs[0], as_copy=False)
     runnable = half
-    if cures and first.run([]).error is not None:
+    if choices and first.run([]).error is not None:
         runnable = keeping.reduced(model, half, kept) if first.run(kept).error is None else {}
 
-    # The copy differs: its frames narrow nothing, and its last layers are float32.
-    advised = [layer for layer in kept if not keeping.is_frame(layer, model)]
-    more: list[trials.Cure] = []
-    if cures:
+    # The copy differs: its containers cast nothing, and its last layers are float32.
+    advised = [layer for layer in kept if not keeping.only_holds_layers(layer, model)]
+    more: list[trials.LayersToKeep] = []
+    if choices:
         inputs = [data[0].x] if probe.has_call(model) else []
         of_copy = keeping.of_to_mixed(model, advised, inputs, "mixed_float16")
-        more = keeping.cures(model, of_copy, runs, as_copy=True)
-    order = {point.layer: None for point in first.exact.points} | probe.nested_paths(model)
+        more = keeping.find_layers_to_keep(model, of_copy, runs, as_copy=True)
+    order = {point.layer: None for point in first.reference.points} | probe.nested_paths(model)
     paths, needed = probe.layer_paths(model), {*advised, *trials.layers_in(more)}
     names = [paths[layer] for layer in order if layer in needed]
-    is_cured = all(cure.layers for cure in more)
-    return Remedy(found, names, is_cured, runnable, lambda: findings.of_starving(first, kept))
+    is_effective = all(choice.layers for choice in more)
+    return Float32Advice(
+        found, names, is_effective, runnable, lambda: findings.of_underflow(first, kept)
+    )

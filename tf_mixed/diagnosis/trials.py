@@ -17,15 +17,16 @@ import keras
 from tf_mixed import floats, internals
 from tf_mixed.diagnosis import objectives, probe, recording
 from tf_mixed.diagnosis.batches import Batch
-from tf_mixed.diagnosis.recording import Point, Recording
+from tf_mixed.diagnosis.layer_pass import Point
+from tf_mixed.diagnosis.recording import Recording
 
 TOLERATED = 0.01
-# Higher, since a ReLU whose input rounds across zero changes a whole entry of the gradient.
+# This is higher, since a ReLU whose input rounds across zero changes a whole entry of the gradient.
 _TOLERATED_BACKWARD = 0.25
 JUMP = 8
 
 # Has the model run narrow for a while, but for the given layers.
-Arrangement = Callable[[Collection[keras.Layer]], contextlib.AbstractContextManager[object]]
+Float16Scope = Callable[[Collection[keras.Layer]], contextlib.AbstractContextManager[object]]
 
 
 class Trials:
@@ -36,13 +37,13 @@ class Trials:
         model: keras.Model,
         objective: objectives.Objective,
         batch: Batch,
-        arrange: Arrangement,
+        in_float16: Float16Scope,
         backward: bool,
     ) -> None:
-        self.model, self._arrange = model, arrange
+        self.model, self._in_float16 = model, in_float16
         self._record = functools.partial(recording.record, model, objective, batch)
-        self.exact = self.in_float32([1.0] if backward else [])
-        points = self.exact.points
+        self.reference = self.in_float32([1.0] if backward else [])
+        points = self.reference.points
         largest = max((g.largest for point, g in points.items() if point.backward), default=0)
         best = 2.0 ** min(13 - math.ceil(math.log2(largest or 1)), 100)
         self._scales = [best / 64**backoffs for backoffs in range(4)] if backward else []
@@ -51,10 +52,12 @@ class Trials:
     @property
     def fails_in_float32(self) -> bool:
         """Whether the loss is not finite in float32 either."""
-        return any(g.not_finite for point, g in self.exact.points.items() if point.what == "loss")
+        return any(
+            g.not_finite for point, g in self.reference.points.items() if point.what == "loss"
+        )
 
     def in_float32(self, scales: Sequence[float], with_ops: bool = False) -> Recording:
-        with probe.exactly(self.model):
+        with probe.in_float32(self.model):
             result = self._record(scales, with_ops)
         if result.error is not None:
             raise result.error
@@ -63,43 +66,45 @@ class Trials:
     def run(
         self, kept: Collection[keras.Layer], backward: bool = True, with_ops: bool = False
     ) -> Recording:
-        with self._arrange(kept):
+        with self._in_float16(kept):
             return self._record(self._scales if backward else [], with_ops)
 
     @functools.cached_property
-    def _noise(self) -> set[Point]:
+    def _noisy_points(self) -> set[Point]:
         """Where float32 itself has only rounding noise, as at the bias before a batch norm."""
         again = self.in_float32([3.0] if self._scales else []).points
-        pairs = ((point, g) for point, g in self.exact.points.items() if point in again)
+        pairs = ((point, g) for point, g in self.reference.points.items() if point in again)
         return {point for point, g in pairs if again[point].error(g) > TOLERATED}
 
     def errors(self, run: Recording) -> dict[Point, float]:
         found = {}
-        for point, glimpse in run.points.items():
-            error = glimpse.error(self.exact.points.get(point, glimpse))
+        for point, sample in run.points.items():
+            error = sample.error(self.reference.points.get(point, sample))
             # A loss may be a difference near zero. Its gradients tell whether it is right.
-            if TOLERATED < error < math.inf and (point.what == "loss" or point in self._noise):
+            if TOLERATED < error < math.inf and (
+                point.what == "loss" or point in self._noisy_points
+            ):
                 error = 0.0
             found[point] = error
         return found
 
-    def starved_at(self, run: Recording) -> Point | None:
+    def first_underflow(self, run: Recording) -> Point | None:
         """The first gradient that is wrong for being too small: a scale per layer cures that."""
         for point, error in self.errors(run).items():
             if point.backward and 2 * TOLERATED < error < math.inf:
-                size = self.exact.points[point].typical * run.scale
+                size = self.reference.points[point].typical * run.scale
                 if size < floats.FLOAT16_SMALLEST_NORMAL:
                     return point
         return None
 
-    def _judged(self, run: Recording) -> dict[Point, float]:
+    def _relevant_errors(self, run: Recording) -> dict[Point, float]:
         errors = self.errors(run)
-        end = self._position.get(self.starved_at(run), math.inf)  # type: ignore[arg-type]
+        end = self._position.get(self.first_underflow(run), math.inf)  # type: ignore[arg-type]
         return {p: e for p, e in errors.items() if e == math.inf or self._position.get(p, 0) < end}
 
     def fault(self, run: Recording) -> Point | None:
-        """The first one."""
-        errors = self._judged(run)
+        """The first point at which the error jumps, or at which the run raised."""
+        errors = self._relevant_errors(run)
         so_far, entered = [0.0], dict[keras.Layer, int]()
         for point, error in errors.items():
             start = 0
@@ -113,11 +118,11 @@ class Trials:
             so_far.append(error)
         return run.failed_at
 
-    def damage(self, run: Recording) -> float:
+    def worst_error(self, run: Recording) -> float:
         """The worst error of what the user gets: outputs, and gradients of weights."""
         results = (
             error / 2 if point.backward else error
-            for point, error in self._judged(run).items()
+            for point, error in self._relevant_errors(run).items()
             if point.what == "weights" or (point.layer is self.model and not point.backward)
         )
         return math.inf if run.error is not None else max(results, default=0.0)
@@ -138,48 +143,50 @@ class Trials:
         return [*own, *reversed(forward), *reversed(internals.all_layers(self.model))]
 
 
-class Cure(NamedTuple):
+class LayersToKeep(NamedTuple):
     """Layers that remove one fault by computing in float32. There are none if no choice does."""
 
     layers: list[keras.Layer]
     trials: Trials
 
 
-def layers_in(cures: Iterable[Cure]) -> list[keras.Layer]:
-    return [layer for cure in cures for layer in cure.layers]
+def layers_in(choices: Iterable[LayersToKeep]) -> list[keras.Layer]:
+    return [layer for choice in choices for layer in choice.layers]
 
 
-def cures(
-    trials: Trials, kept: Sequence[keras.Layer], unit: dict[keras.Layer, keras.Layer]
-) -> list[Cure]:
-    """What is needed beside `kept`. `unit` maps each layer that may be kept to what is kept."""
+def find_layers_to_keep(
+    trials: Trials, kept: Sequence[keras.Layer], owner: dict[keras.Layer, keras.Layer]
+) -> list[LayersToKeep]:
+    """What is needed beside `kept`. `owner` maps each layer that may be kept to what is kept."""
     run = trials.run(kept)
-    found = [Cure([unit[layer]], trials) for layer in run.rounds_weights if layer in unit]
-    kept, tried = [*kept, *layers_in(found)], list[Cure]()
+    found = [LayersToKeep([owner[layer]], trials) for layer in run.rounds_weights if layer in owner]
+    kept, tried = [*kept, *layers_in(found)], list[LayersToKeep]()
     run = trials.run(kept) if found else run
-    while trials.damage(run) > TOLERATED and (point := trials.fault(run)):
+    while trials.worst_error(run) > TOLERATED and (point := trials.fault(run)):
         so_far = [*kept, *layers_in(tried)]
-        units = dict.fromkeys(unit[x] for x in trials.suspects(run, point) if x in unit)
+        owners = dict.fromkeys(owner[x] for x in trials.suspects(run, point) if x in owner)
 
         def passes(layers: list[keras.Layer]) -> bool:
             trial = trials.run([*so_far, *layers], point.backward)  # noqa: B023
             is_whole = not point.backward or trial.error is None
             return is_whole and trials.progress(trial) > trials.progress(run)  # noqa: B023
 
-        tried.append(Cure(_fewest([x for x in units if x not in so_far], passes), trials))
+        tried.append(
+            LayersToKeep(_minimal_subset([x for x in owners if x not in so_far], passes), trials)
+        )
         if not tried[-1].layers:
             return found + tried
         run = trials.run([*kept, *layers_in(tried)])
     # Some faults do no harm, such as an underflow in a branch that adds next to nothing.
-    allowed = max(TOLERATED, 1.5 * trials.damage(run)) if tried else 0
-    for cure in list(tried):
-        others = [other for other in tried if other is not cure]
-        if trials.damage(trials.run([*kept, *layers_in(others)])) <= allowed < math.inf:
+    allowed = max(TOLERATED, 1.5 * trials.worst_error(run)) if tried else 0
+    for choice in list(tried):
+        others = [other for other in tried if other is not choice]
+        if trials.worst_error(trials.run([*kept, *layers_in(others)])) <= allowed < math.inf:
             tried = others
     return found + tried
 
 
-def _fewest(
+def _minimal_subset(
     candidates: list[keras.Layer], passes: Callable[[list[keras.Layer]], bool]
 ) -> list[keras.Layer]:
     """Few of `candidates` that pass together, by preference early ones. Empty if none do."""

@@ -59,8 +59,8 @@ class _Report:
 
 
 def _examine(report: _Report) -> None:
-    if (launched := devices.launched_processes()) > 1:
-        joined = attempt("ranks", lambda: ranks.join(launched))
+    if devices.launched_processes() > 1:
+        joined = attempt("ranks", ranks.join)
         # Before the ranks first talk, at which TensorFlow takes its GPUs.
         pinned = attempt("pinning", ranks.pin) if joined.passed else None
         report.among_ranks = joined.passed

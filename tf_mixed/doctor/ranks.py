@@ -30,14 +30,9 @@ def _device() -> str:
     return "CPU" if finite.on_cpu() else "GPU"
 
 
-def join(launched: int) -> str:
+def join() -> str:
     (hvd := _horovod()).init()
-    if hvd.size() != launched:
-        raise UserError(
-            f"{launched} processes were started, but Horovod sees {hvd.size()}, so each would "
-            "train alone. Launch with `horovodrun`, `mpirun` or `srun --mpi=pmix`. The last two "
-            "need a Horovod that was built with that MPI."
-        )
+    hvd.assert_all_joined()
     return f"{hvd.size()} ranks on {hvd.cross_size()} host(s) have joined."
 
 

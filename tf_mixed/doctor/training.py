@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras import layers
 
 from tf_mixed import finite
-from tf_mixed.casting.autocast import autocast
+from tf_mixed.autocasting import autocast
 from tf_mixed.errors import UserError
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 

@@ -17,11 +17,12 @@ import horovod.tensorflow as raw
 import tensorflow as tf
 
 from tf_mixed import devices, floats, internals
+from tf_mixed.errors import UserError
 from tf_mixed.horovod import compression as float16
 from tf_mixed.horovod.team import Team
 
 _Collective = TypeVar("_Collective", bound=Callable[..., Any])
-# Horovod lacks the formats on the left. Seed generators keep their state in the first.
+# Horovod cannot send the keys, so their bits travel as the values. Seeds are uint32.
 _CARRIERS = {tf.uint32: tf.int32, tf.uint64: tf.int64, tf.bfloat16: tf.int16}
 
 
@@ -42,8 +43,21 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
             tf.config.threading.set_inter_op_parallelism_threads(2)
 
 
+def assert_all_joined() -> None:
+    """Raises unless Horovod sees all the processes that the launcher started. It follows `init`.
+
+    A Horovod that lacks the launcher's MPI raises no error of its own, and each process is rank 0.
+    """
+    if (launched := devices.launched_processes()) > 1 and raw.size() != launched:
+        raise UserError(
+            f"{launched} processes were started, but Horovod sees {raw.size()}, so each would "
+            "train alone. Launch with `horovodrun`, `mpirun` or `srun --mpi=pmix`. The last two "
+            "need a Horovod that was built with that MPI."
+        )
+
+
 def check_op(op: int, compression: Any, team: Team) -> None:
-    """Horovod refuses these only in its own thread, or not in words."""
+    """Raises where Horovod would fail in its background thread, or without a message."""
     if op != raw.Adasum:
         return
     if compression is raw.Compression.fp16:

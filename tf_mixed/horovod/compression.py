@@ -22,7 +22,7 @@ _LEVEL = 2.0**15
 
 
 def peaks(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Ranks agree on the maximum of these. Horovod's maximum is unreliable with NaN."""
+    """Each tensor's largest magnitude. NaN becomes infinity: Horovod's maximum may drop it."""
     values = tf.stack([floats.largest_magnitude(tensor) for tensor in tensors])
     return tf.where(tf.math.is_nan(values), math.inf, values)
 

@@ -21,7 +21,8 @@ from tf_mixed.horovod import compression as float16
 from tf_mixed.horovod.team import Team
 from tf_mixed.optimizers.gradients import values_of, with_values
 
-# The last bucket travels in the open, so more buckets hide more. Each takes a compiled program.
+# Only the last bucket's allreduce cannot overlap the backward pass, so more buckets hide more of
+# the traffic. But each takes a compiled program.
 MOST_BUCKETS = 6
 LEAST_BUCKET_ENTRIES = 2**18
 
@@ -133,7 +134,7 @@ class Exchange:
         return results
 
     def _groups(self, buckets: list[list[int]], sources: Sequence[Any]) -> list[list[int]]:
-        """What is handed to Horovod at once. It fuses lone tensors that are ready together."""
+        """The positions of the gradients in each allreduce. Horovod may fuse single ones itself."""
         alone = {id(floats.backend_value(sources[i])): i for bucket in buckets for i in bucket}
         if isinstance(self.groups, list) and self.op != raw.Adasum:
             keys = [[id(floats.backend_value(v)) for v in group] for group in self.groups]

@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from tf_mixed import finite, floats, internals, xla
 from tf_mixed.horovod.exchange import Exchange
-from tf_mixed.horovod.riding import Rider
 from tf_mixed.horovod.team import new_prefix
 from tf_mixed.optimizers import groups, update
 from tf_mixed.optimizers.base import ScalingOptimizer, step_of
@@ -29,18 +28,17 @@ class Ranks(Group):
     ) -> None:
         self.exchange, self.passes, self._by_tape = exchange, passes, by_tape
         self.window = _Window(passes, average) if passes > 1 else None
-        self.rider: Rider | None = None
-        self.place_in_model: int | None = None  # among its optimizers
+        self.index_in_model: int | None = None  # among the model's distributed optimizers
         self._name, self._was_traced = "", False
 
     @property
-    def needs_cut(self) -> bool:  # type: ignore[override]
+    def needs_split(self) -> bool:  # type: ignore[override]
         return bool(raw.is_initialized() and self.exchange.team.is_shared)
 
     def _name_for(self, variables: Sequence[Any]) -> str:
-        """Within a model, one that still matches after only some ranks have loaded it anew."""
-        if not self._name and self.place_in_model is not None:
-            self._name = f"optimizer_{self.place_in_model}_of_{self.exchange.signature(variables)}"
+        """The collectives' name. In a model, it still matches after one rank has loaded it anew."""
+        if not self._name and self.index_in_model is not None:
+            self._name = f"optimizer_{self.index_in_model}_of_{self.exchange.signature(variables)}"
         self._name = self._name or new_prefix("optimizer")
         return self._name
 
@@ -66,13 +64,13 @@ class Ranks(Group):
                 "float8 training."
             )
         clips = any(member.global_clipnorm for member in internals.members(inner))
-        if clips and self.needs_cut and len(set(self.exchange.are_local(variables))) > 1:
+        if clips and self.needs_split and len(set(self.exchange.are_local(variables))) > 1:
             raise ValueError(
                 "With local variables, `global_clipnorm` would find another norm on each rank, "
                 "and their shared weights would part. Use `clipnorm` or `clipvalue`."
             )
 
-    def meet(
+    def run_cross_replica(
         self, finish: Finish, variables: Sequence[Any], gradients: Gradients, observation: Any
     ) -> None:
         if tf.distribute.has_strategy():
@@ -97,21 +95,19 @@ class Ranks(Group):
             gradients = without_factors(self.exchange(true, variables, name))
         gradients, local_overflow = self._mark_local(variables, gradients)
 
-        own = (observation, local_overflow, self.rider.message() if self.rider else ())
-        largest = self.exchange.team.maximum(groups.as_vector(own), f"{name}_observation")
-        observation, local_overflow, message = groups.from_vector(largest, own)
-        allowed = tf.equal(local_overflow, 0.0)
-        if self.rider:
-            allowed &= ~self.rider.hears_void(message)
-        return Reduced(gradients, observation, allowed)
+        sent = (observation, local_overflow)
+        received = self.exchange.team.maximum(groups.as_vector(sent), f"{name}_observation")
+        observation, local_overflow = groups.from_vector(received, sent)
+        return Reduced(gradients, observation, allowed=tf.equal(local_overflow, 0.0))
 
     def _mark_local(
         self, variables: Sequence[Any], gradients: Gradients
     ) -> tuple[Gradients, tf.Tensor]:
-        """Also returns 1 if one of them is not finite, which the other ranks cannot see."""
+        """Marks local gradients, and returns 1 if one is not finite. Other ranks cannot see it."""
         are_local = self.exchange.are_local(variables)
         if self._by_tape and self.exchange.local() and not any(are_local):
-            are_local = [True] * len(variables)  # the tape saw tensors that stand for them
+            # The tape's local sources are not variables, so any may be local.
+            are_local = [True] * len(variables)
         marked, verdicts = list(gradients), []
         for i, gradient in enumerate(gradients):
             if gradient and are_local[i]:
@@ -123,6 +119,10 @@ class Ranks(Group):
 def ranks_of(optimizer: keras.Optimizer) -> Ranks | None:
     group = step_of(optimizer).group if isinstance(optimizer, ScalingOptimizer) else None
     return group if isinstance(group, Ranks) else None
+
+
+def groups_of(model: keras.Model) -> list[Ranks]:
+    return list(filter(None, map(ranks_of, internals.optimizers_of(model))))
 
 
 class _Window:
@@ -149,7 +149,7 @@ class _Window:
         def accumulate() -> None:
             for total, gradient in dense:
                 total.write(total.read() + gradient.true())
-            self.observed.raise_to(vector)
+            self.observed.assign_max(vector)
             self.count.write((self.count.read() + 1) % self.passes)
 
         xla.run_compiled_if_possible(accumulate)
@@ -158,12 +158,12 @@ class _Window:
     def empty(self, variables: Sequence[Any], last: Gradients, like: Any) -> tuple[Gradients, Any]:
         """The sums for the variables that have a gradient in `last`, and an observation `like`."""
         pairs = zip(last, variables, strict=True)
-        sums = [g and Gradient(self._sum_of(v).take() / self.divisor) for g, v in pairs]
-        return sums, groups.from_vector(self.observed.take(), like)
+        sums = [g and Gradient(self._sum_of(v).read_and_reset() / self.divisor) for g, v in pairs]
+        return sums, groups.from_vector(self.observed.read_and_reset(), like)
 
     def discard(self) -> None:
         for variable in (self.count, self.observed, *self.sums.values()) if self.sums else ():
-            variable.take()
+            variable.read_and_reset()
 
     def _sum_of(self, variable: Any) -> LocalVariable:
         key = id(floats.backend_value(variable))

@@ -38,11 +38,11 @@ def load_model(
     objects = {**{cls.__name__: cls for cls in custom_optimizers or ()}, **(custom_objects or {})}
     made: list[ScalingOptimizer] = []
     objects |= {name: _as_class(f, made) for name, f in objects.items() if _is_factory(f)}
-    logging.getLogger("absl").addFilter(_is_true)
+    logging.getLogger("absl").addFilter(_is_not_about_state)
     try:
         model = keras.saving.load_model(filepath, objects)
     finally:
-        logging.getLogger("absl").removeFilter(_is_true)
+        logging.getLogger("absl").removeFilter(_is_not_about_state)
     if (optimizer := internals.compiled_with(model, "optimizer")) is None:
         return model
     if str(filepath).endswith((".h5", ".hdf5")):
@@ -57,13 +57,13 @@ def load_model(
     return model
 
 
-def _is_true(record: logging.LogRecord) -> bool:
+def _is_not_about_state(record: logging.LogRecord) -> bool:
     """Keras says that it drops the state in an `.h5` file, which is then loaded after all."""
     return "freshly initialized optimizer" not in record.getMessage()
 
 
 def _is_factory(value: Any) -> bool:
-    """A loss, a metric or an activation takes tensors by position."""
+    """Whether it takes only `**kwargs`. A loss, a metric or an activation takes positional ones."""
     if not inspect.isfunction(value):
         return False
     return [p.kind for p in inspect.signature(value).parameters.values()] == [
@@ -72,7 +72,7 @@ def _is_factory(value: Any) -> bool:
 
 
 def _as_class(factory: Callable[..., Any], made: list[ScalingOptimizer]) -> type:
-    """Keras 3 returns a function uncalled. The file has its own wrapper, with its state."""
+    """Keras 3 calls only classes. This one gives the inner optimizer: the file has the wrapper."""
 
     class Factory:
         @staticmethod

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from typing import Any
 
@@ -10,11 +9,8 @@ import horovod.tensorflow as raw
 import keras
 
 from tf_mixed import internals, settings
-from tf_mixed.callbacks import train_function
-from tf_mixed.horovod.callbacks import in_step
 from tf_mixed.horovod.exchange import Exchange, weights_of
 from tf_mixed.horovod.group import Ranks, ranks_of
-from tf_mixed.horovod.riding import Rider
 from tf_mixed.horovod.team import Team
 from tf_mixed.optimizers.base import ScalingOptimizer, step_of
 from tf_mixed.optimizers.dynamic import DynamicLossScaleOptimizer
@@ -87,7 +83,7 @@ def PartialDistributedOptimizer(
         local_layers: A layer or a list of them, built or not.
         scale_local_gradients: Whether their gradients are divided by the number of ranks.
     """
-    weights_of(local_layers)  # to check them
+    weights_of(local_layers)  # raises unless they are layers
     wrapper = DistributedOptimizer(
         *(optimizer, name, device_dense, device_sparse, compression, sparse_as_dense),
         *(gradient_predivide_factor, op, backward_passes_per_step, average_aggregated_gradients),
@@ -101,31 +97,9 @@ def PartialDistributedOptimizer(
 
 
 def join(optimizer: ScalingOptimizer, ranks: Ranks) -> None:
-    step = step_of(optimizer)
-    step.group = ranks
-    if ranks.passes == 1:  # within a window there is no collective to ride on
-        ranks.rider = Rider(step.scaler)
+    """`callbacks/lockstep.py` later finds the group in the model, and prepares `fit` for it."""
+    step_of(optimizer).group = ranks
     optimizer.register_local_var = ranks.register_local_var
-    _prepare_models()
-
-
-@functools.cache
-def _prepare_models() -> None:
-    """From now on, in `fit` and `train_on_batch`. An optimizer is never shown its model."""
-    original = keras.Model.make_train_function
-
-    @functools.wraps(original)
-    def make_train_function(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-        result = original(model, *args, **kwargs)
-        groups = [ranks for ranks in map(ranks_of, internals.optimizers_of(model)) if ranks]
-        for place, ranks in enumerate(groups):
-            ranks.place_in_model = place
-        if any(ranks.needs_cut for ranks in groups):
-            train_function.cut(model)
-            in_step.add_to_fit(model)
-        return result
-
-    keras.Model.make_train_function = make_train_function
 
 
 def _as_scaling_optimizer(optimizer: keras.Optimizer) -> ScalingOptimizer:

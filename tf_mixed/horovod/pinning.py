@@ -34,11 +34,11 @@ def pin_gpu() -> tf.config.PhysicalDevice | None:
                 "TensorFlow has taken its GPUs already. Call `hvd.pin_gpu()` right after "
                 "`hvd.init()`, before any tensor or model is made."
             ) from error
-    if is_elastic():  # a rank that joins comes here alone. Its driver hides no GPU from it.
+    if is_elastic():  # a rank that joins later calls this alone, but sees all of its host's GPUs
         uuids = [devices.uuid_of(gpus[i % len(gpus)]) for i in range(raw.local_size()) if gpus]
         check([(socket.gethostname(), uuid) for uuid in uuids])
         return gpu
-    # NCCL, which would refuse a shared GPU in its own words, is not used on the CPU.
+    # Gather on the CPU: NCCL would fail on a shared GPU before the check could explain it.
     with tf.device("CPU:0"):
         check(raw.allgather_object((socket.gethostname(), gpu and devices.uuid_of(gpu))))
     return gpu

@@ -53,7 +53,7 @@ def _sums(variables: list[tf.Variable]) -> tf.Tensor:
 
 def checksums(variables: Sequence[Any]) -> np.ndarray:
     values = [floats.backend_value(variable) for variable in variables]
-    # Through a concrete function, or TensorFlow warns of retracing after a few models.
+    # Call a concrete function. Otherwise TensorFlow warns of retracing after a few models.
     return _sums.get_concrete_function(values)(values).numpy() if values else np.zeros(0, "int64")
 
 
@@ -84,38 +84,40 @@ def assert_in_sync(variables: Sequence[Any], process_set: Any = raw.global_proce
         raise RuntimeError(f"The ranks no longer hold the same weights: {found}. {USUAL_CAUSES}")
 
 
-class Watch:
+class WeightChecker:
     """Checks during one `fit` that the ranks hold the same weights, and sees that they end so."""
 
     def __init__(
         self, model: keras.Model, team: Team, local: Sequence[Any], is_strict: bool
     ) -> None:
-        """Unless `is_strict`, nobody has made the ranks equal, and a difference only warns."""
+        """`is_strict` says that a broadcast made the ranks equal. Otherwise it only warns."""
         self._model, self._team, self._local, self._is_strict = model, team, local, is_strict
         self._sums: np.ndarray | None = None  # at the last check that passed
-        self._has_given_up = False
+        self._has_diverged = False
 
     def _shared(self, variables: Sequence[Any]) -> list[Any]:
         return shared(variables, internals.optimizers_of(self._model), self._local)
 
     def check(self) -> None:
-        if self._has_given_up:
+        if self._has_diverged:
             return
         variables = self._shared(self._model.trainable_variables)
         self._sums = checksums(variables)
         if not (found := difference(variables, self._sums, self._team)):
             return
-        self._has_given_up, self._sums = True, None
+        self._has_diverged, self._sums = True, None
         if self._is_strict:
-            raise RuntimeError(f"The ranks no longer hold the same weights: {found}. {self._why()}")
+            raise RuntimeError(
+                f"The ranks no longer hold the same weights: {found}. {self._likely_cause()}"
+            )
         if not is_elastic():  # there, a `fit` that builds the model precedes the first `sync`
             warnings.warn(
                 f"The ranks train different models: {found}. To start them alike, give every "
-                f"rank `hvd.callbacks.BroadcastGlobalVariablesCallback(0)`. {self._why()}",
+                f"rank `hvd.callbacks.BroadcastGlobalVariablesCallback(0)`. {self._likely_cause()}",
                 stacklevel=2,
             )
 
-    def _why(self) -> str:
+    def _likely_cause(self) -> str:
         members = [m for o in internals.optimizers_of(self._model) for m in internals.members(o)]
         rates = self._team.gather([float(m.learning_rate) for m in members], "rates")
         (first, usual), *_ = rates.items()
@@ -128,8 +130,8 @@ class Watch:
                 )
         return USUAL_CAUSES
 
-    def settle(self, root: int) -> None:
-        """For the very end, when callbacks may have set the weights on some ranks only."""
+    def make_equal(self, root: int) -> None:
+        """Follows all callbacks, since they may have set the weights on some ranks only."""
         if self._sums is None:
             return
         variables = self._shared(self._model.trainable_variables)

@@ -16,13 +16,14 @@ from typing import Any
 import horovod.tensorflow as raw
 import tensorflow as tf
 
-from tf_mixed import internals, xla
+from tf_mixed import internals
+from tf_mixed.fit import split
 
 _USERS = itertools.count()
 
 
 def new_prefix(kind: str) -> str:
-    """Ask at first use: ranks may create objects in different orders, but use them in one."""
+    """Call it at an object's first use: ranks may create objects in different orders."""
     return f"{kind}_{next(_USERS)}"
 
 
@@ -49,7 +50,7 @@ class Team:
 
     @property
     def ranks(self) -> list[int]:
-        """By their global numbers."""
+        """The members' ranks in the whole job."""
         if self.is_global:
             return list(range(raw.size()))
         self.require_registered()
@@ -57,7 +58,7 @@ class Team:
 
     @property
     def is_shared(self) -> bool:
-        """Whether there is anyone to talk to. An elastic job's graphs also serve later ranks."""
+        """Whether it has other ranks, or may get some later, as in an elastic job."""
         return len(self.ranks) > 1 or (self.is_global and is_elastic())
 
     def require_registered(self) -> None:
@@ -73,7 +74,7 @@ class Team:
     def run(self, collective: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
         """Calls one of Horovod's functions. In one graph, repeats of a name are numbered."""
         graph = internals.current_graph()
-        if xla.refuses_collectives():
+        if split.forbids_collectives():
             raise ValueError(
                 "Horovod's collectives cannot be compiled by XLA. Pass `jit_compile=False`. With "
                 "`fit`, you can instead leave all collectives to `hvd.DistributedOptimizer`, which "

@@ -92,7 +92,7 @@ def build_wheel(folder: Path, environment: dict[str, str], source: Path | None =
         command = [*PIP, "wheel", "-v", "--no-deps", "--no-build-isolation", "-w", name]
         run("Compiling Horovod", [*command, tree], environment, log)
         (wheel,) = work.glob("horovod-*.whl")
-        # In two moves, so that an interrupted copy never passes for a wheel.
+        # Move it in two steps, so that an interrupted copy never passes for a wheel.
         return Path(shutil.move(wheel, folder / "partial")).rename(folder / wheel.name)
 
 

@@ -6,9 +6,9 @@ Terms:
     true gradient  one with all scales taken off
     site           a place in the backward pass where a gradient gets a further scale of its own
     scaler         chooses the scales, takes them off the gradients, and learns from each step
-    observation    what a scaler saw on one replica since the last step
+    observation    the numbers by which a scaler moves its scales, such as the loss being finite
     group          the replicas that take a step together
-    cut            where a compiled step leaves XLA, for a collective that does not compile
+    split          the point where a compiled step leaves XLA, for a collective: `fit/split.py`
 
 Pickles name the modules of the public classes, so those must keep their names.
 """

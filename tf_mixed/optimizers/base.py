@@ -44,11 +44,11 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
     ) -> None:
         _check_inner(inner_optimizer)
         super().__init__(inner_optimizer, settings.initial_scale, name=name, **kwargs)
-        # Not left to `build`, because Keras calls `scale_loss` first.
+        # Create the scaler's variables now: Keras calls `scale_loss` before `build`.
         scaler = scaler_class(settings, self._new_variable)
         internals.export_with(self, lambda: [local.variable for local in scaler.local_variables])
         self._unscale_log = UnscaleLog()
-        self._pending_state: saving.SavedState | None = None  # waits for `build`
+        self._pending_state: saving.SavedState | None = None  # loaded, and assigned in `build`
         self._was_traced_unbuilt = False
         self._step = Step(scaler)
         # Keras has just given this object a `clipnorm` and the like. They would hide the real ones.
@@ -124,7 +124,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
             )
         self.build(variables)
         for member in internals.members(inner):
-            member.loss_scale_factor = None  # it would unscale a second time
+            member.loss_scale_factor = None  # otherwise it would unscale a second time
         self._unscale_log.clear()
         self._step.take(inner, gradients, variables, are_scaled)
 
@@ -219,7 +219,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         # A second trace doubles the wait for the first step. It is needed only if a part of the
         # first has lacked these variables.
         needs_retrace = self._was_traced_unbuilt or tf.distribute.has_strategy()
-        unseen = contextlib.nullcontext if needs_retrace else internals.unseen_by_tracing
+        unseen = contextlib.nullcontext if needs_retrace else internals.without_retracing
         with tf.init_scope(), unseen():
             inner = self.inner_optimizer
             if not inner.built:
@@ -275,12 +275,22 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
 
 
 def step_of(optimizer: ScalingOptimizer) -> Step:
-    """A function, so that it is neither public nor hides an attribute of the inner optimizer."""
+    """Not a method, which would be public and could hide one of the inner optimizer's."""
     return optimizer._step  # noqa: SLF001
 
 
+def scaling_optimizers_of(model: keras.Model, needed_by: str) -> list[ScalingOptimizer]:
+    if found := [o for o in internals.optimizers_of(model) if isinstance(o, ScalingOptimizer)]:
+        return found
+    raise ValueError(
+        f"{needed_by} needs one of tf_mixed's optimizers, and the model has "
+        f"{type(model.optimizer).__name__}. Compile it with "
+        "`optimizer=tf_mixed.AdaptiveLossScaleOptimizer(your_optimizer)`."
+    )
+
+
 def applied_steps(optimizer: ScalingOptimizer) -> int:
-    """Each call of `apply` that was not skipped, also within a window of accumulation."""
+    """The number of `apply` calls that were not skipped, those that only accumulate included."""
     return int(internals.raw_iterations(optimizer.inner_optimizer).value.numpy())
 
 
@@ -312,7 +322,7 @@ def _check_inner(inner: Any) -> None:
 
 
 def _start_averages_at_weights(inner: keras.Optimizer) -> None:
-    """Else `SwapEMAWeights` puts zeros into a model whose steps were all skipped so far."""
+    """Otherwise `SwapEMAWeights` puts zeros into a model whose steps were all skipped so far."""
     if internals.raw_iterations(inner).numpy() > 0:
         return  # a checkpoint has just restored them
     for member in internals.members(inner):

@@ -55,7 +55,8 @@ class Gradient(NamedTuple):
             return Gradient(tf.ensure_shape(self.scaled, variable.shape), self.factor)
         op = self.scaled.op
         if self.factor is not None and op.type == "Cast" and op.inputs[0].dtype == tf.float16:
-            return Gradient(op.inputs[0], self.factor)  # half the bytes to read
+            # The float16 form has half the bytes to read.
+            return Gradient(op.inputs[0], self.factor)
         return self
 
 

@@ -28,8 +28,8 @@ class Reduced(NamedTuple):
 
 
 class Group(abc.ABC):
-    needs_cut = False  # whether its collectives must stay outside XLA
-    has_plain_variables = True  # or else each has a copy per replica, which XLA cannot update
+    needs_split = False  # whether its collectives must stay outside XLA
+    has_plain_variables = True  # False if each has a copy per replica, which XLA cannot update
     passes = 1  # calls of `apply` that make one step
 
     def buckets(self, variables: Sequence[Any], gradients: Gradients) -> list[list[int]]:
@@ -39,7 +39,7 @@ class Group(abc.ABC):
     def check(self, inner: keras.Optimizer, variables: Sequence[Any]) -> None:  # noqa: B027
         """Raises if the group cannot take this optimizer's steps."""
 
-    def meet(
+    def run_cross_replica(
         self, finish: Finish, variables: Sequence[Any], gradients: Gradients, observation: Any
     ) -> None:
         """Calls `finish(gradients, observation)` when and where the replicas can communicate."""
@@ -55,7 +55,7 @@ class Group(abc.ABC):
 
 
 @final
-class Alone(Group):
+class SingleReplica(Group):
     def reduce(self, variables: Sequence[Any], gradients: Gradients, observation: Any) -> Reduced:
         return Reduced(gradients, observation)
 
@@ -66,10 +66,10 @@ class StrategyReplicas(Group):
 
     has_plain_variables = False
 
-    def meet(
+    def run_cross_replica(
         self, finish: Finish, variables: Sequence[Any], gradients: Gradients, observation: Any
     ) -> None:
-        # One thread then runs the rest for all: a replica's own conditional cannot update weights.
+        # Let one thread finish for all replicas: a replica cannot update weights in a conditional.
         true = map_present(Gradient.unscaled, gradients)
         tf.distribute.get_replica_context().merge_call(
             lambda _, *arguments: finish(*arguments), args=(true, observation)
@@ -103,7 +103,7 @@ def _in_own_row(observation: Any) -> tf.Tensor:
 # A tape that reduces scaled gradients puts a new group here, since it is never shown their
 # optimizer. Its sum is right only while all replicas hold the same scales, so an optimizer whose
 # loss it may have differentiated joins that group.
-OF_LAST_TAPE = contextvars.ContextVar[Group | None]("of_last_tape", default=None)
+LAST_TAPE_GROUP = contextvars.ContextVar[Group | None]("last_tape_group", default=None)
 
 
 def current() -> Group:
@@ -111,11 +111,11 @@ def current() -> Group:
         raise ValueError(
             "`apply` was called in cross-replica context. Call it inside `strategy.run(...)`."
         )
-    return StrategyReplicas() if tf.distribute.has_strategy() else Alone()
+    return StrategyReplicas() if tf.distribute.has_strategy() else SingleReplica()
 
 
 def in_replica() -> bool:
-    """False within a strategy's scope but outside its `run`, where no `LocalVariable` is one's."""
+    """False within a strategy's scope but outside its `run`. No `LocalVariable` is usable there."""
     return not tf.distribute.in_cross_replica_context()
 
 
@@ -152,11 +152,10 @@ class LocalVariable:
     def write(self, value: tf.Tensor) -> None:
         self.variable.assign(value)
 
-    def raise_to(self, value: tf.Tensor) -> None:
+    def assign_max(self, value: tf.Tensor) -> None:
         self.write(tf.maximum(self.read(), value))
 
-    def take(self) -> tf.Tensor:
-        """Its value, which it forgets."""
+    def read_and_reset(self) -> tf.Tensor:
         value = self.read()
         self.write(tf.zeros_like(value))
         return value

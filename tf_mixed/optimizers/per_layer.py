@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_mixed import floats, internals
 from tf_mixed.backward import emit, linearity, plan, seeds, trace
-from tf_mixed.casting import switch
+from tf_mixed.casting import marking
 from tf_mixed.optimizers.gradients import Gradient, Gradients, values_of, with_values
 from tf_mixed.optimizers.groups import LocalVariable
 from tf_mixed.optimizers.scaler import NAN_LOSS, NewVariable, Scaler
@@ -56,6 +56,7 @@ class PerLayerScaler(Scaler):
         self.fallback_ops: tuple[str, ...] = ()
         self._inner: keras.Optimizer | None = None
         self._parts: list[_Columns] = []
+        self._fed_columns: set[int] = set()  # those that a site feeds, in any traced pass
         with tf.init_scope():
             self._since_refresh = self.add_variable("steps_since_refresh", tf.constant(0, tf.int64))
             self._add_columns("shared_slot", 1)
@@ -78,7 +79,7 @@ class PerLayerScaler(Scaler):
             return gradients
         found = trace.trace(graph, tensors, as_is)
         if not linearity.computes_in_float16([node.op for node in found.body.nodes]):
-            if switch.covers(sources):
+            if marking.any_under_autocast(sources):
                 self._warn_of_clips(found)
             return gradients
         self._warn_of_side_effects(found)
@@ -89,7 +90,8 @@ class PerLayerScaler(Scaler):
 
         rule, columns = self.settings.layer_rule(), [self._column_of(sources[i]) for i in scaled]
         planned = plan.plan(found.body, columns, rule.scales_before_products)
-        # The gradients' graph, which differs from the current one if `apply` is in a `tf.cond`.
+        self._fed_columns.update(c for part in planned.with_blocks() for c in part.feeders)
+        # Emit into the gradients' graph. It is not the current one if `apply` is in a `tf.cond`.
         with graph.as_default(), tf.name_scope("scaled"):
             outer, state = self.scale_to_undo(sources), self._state()
             chooser = rule.chooser(state, outer, self._is_refresh_step())
@@ -99,9 +101,9 @@ class PerLayerScaler(Scaler):
         true = sites._replace(peak=sites.peak / outer, inverse_scale=sites.inverse_scale / outer)
         observed = LayerObservation(true, inverse_fed_scale / outer)
         for part, table in self._split(observed.as_table()):
-            part.observed.raise_to(table)
+            part.observed.assign_max(table)
 
-        if unknown:  # a NaN in every gradient has the step skipped
+        if unknown:  # to force a skip, make every gradient NaN
             outer = tf.where(self._may_be_distorted(sites, outer), float("nan"), outer)
         for i, (tensor, layer_scale, _) in zip(scaled, results, strict=True):
             factor = 1 / (outer if layer_scale is None else outer * layer_scale)
@@ -110,22 +112,27 @@ class PerLayerScaler(Scaler):
 
     def take_observation(self) -> PerLayerObservation:
         loss = super().take_observation().loss
-        table = tf.concat([part.observed.take() for part in self._parts], axis=1)
+        table = tf.concat([part.observed.read_and_reset() for part in self._parts], axis=1)
         return PerLayerObservation(loss, LayerObservation.from_table(table))
 
     def allows(self, observation: PerLayerObservation) -> tf.Tensor:
-        return ~self._verdict(observation.of_sites()).doubted
+        return ~self._verdict(observation.of_sites()).may_have_underflowed
 
     def update(self, observation: PerLayerObservation, outcome: Outcome) -> None:
         layers, rule = observation.of_sites(), self.settings.layer_rule()
-        spares_scale = self._verdict(layers).spares_outer_scale
+        keeps_scale = self._verdict(layers).keeps_outer_scale
         if (refresh := self._is_refresh_step()) is not None:
             fed = tf.where(refresh, layers.inverse_fed_scale, 0.0)
             layers = layers._replace(inverse_fed_scale=fed)
         following = rule.next_state(self._state(), layers, self.outer_state(), outcome.applied)
-        for part, table in self._split(internals.stored(tf.stack(following))):
+        super().update(observation, outcome._replace(keeps_scale=keeps_scale))
+        # A variable that no site feeds, such as a float32 head's, has the outer scale.
+        has_site = [column in self._fed_columns for column in range(following.scale.shape[0])]
+        if not all(has_site[1:]):
+            scale = tf.where(has_site, following.scale, self.outer_scale())
+            following = following._replace(scale=scale)
+        for part, table in self._split(internals.optimization_barrier(following.as_table())):
             part.state.assign(table)
-        super().update(observation, outcome._replace(spares_scale=spares_scale))
         count = (tf.convert_to_tensor(self._since_refresh) + 1) % self.settings.refresh_interval
         self._since_refresh.assign(count * tf.cast(outcome.applied, tf.int64))
 
@@ -153,7 +160,7 @@ class PerLayerScaler(Scaler):
         return list(zip(self._parts, tables, strict=True))
 
     def _state(self) -> LayerState:
-        return LayerState(*tf.unstack(tf.concat([p.state.value for p in self._parts], axis=1)))
+        return LayerState.from_table(tf.concat([p.state.value for p in self._parts], axis=1))
 
     def _column_of(self, source: Any) -> int:
         index = None if self._inner is None else internals.variable_index(self._inner, source)
@@ -189,7 +196,7 @@ class PerLayerScaler(Scaler):
             return None  # an outer tape will differentiate these gradients, and knows only them
         else:
             return graph
-        if self.has_scaled_a_loss and tensors and not switch.covers(sources):
+        if self.has_scaled_a_loss and tensors and not marking.any_under_autocast(sources):
             self.warn_once(f"One scale serves all layers, because {why}.")
         return None
 

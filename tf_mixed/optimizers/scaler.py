@@ -15,14 +15,14 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import finite, floats, internals
-from tf_mixed.casting import switch
+from tf_mixed.casting import marking
 from tf_mixed.optimizers import groups
 from tf_mixed.optimizers.gradients import Gradient, Gradients
 from tf_mixed.optimizers.groups import LocalVariable
 from tf_mixed.optimizers.update import Outcome
 from tf_mixed.rules.outer import Evidence, OuterRule, OuterState
 
-# In the order in which a maximum over replicas should rank them. 0 means that none was scaled.
+# Replicas take the maximum of these, so the worst is the highest. 0 means that no loss was scaled.
 FINITE_LOSS, INFINITE_LOSS, NAN_LOSS = 1.0, 2.0, 3.0
 
 NewVariable = Callable[[str, tf.Tensor], keras.Variable]  # takes its name and its first value
@@ -31,7 +31,7 @@ NewVariable = Callable[[str, tf.Tensor], keras.Variable]  # takes its name and i
 class Observation(NamedTuple):
     """A scaler may have a kind of its own: any nest of float32 tensors without NaNs.
 
-    Replicas combine observations by their maximum, so 0 must mean no news.
+    Replicas combine observations by their maximum, so 0 must mean that nothing was measured.
     """
 
     loss: tf.Tensor  # FINITE_LOSS, INFINITE_LOSS or NAN_LOSS
@@ -69,7 +69,8 @@ class Scaler(abc.ABC):
         self.has_scaled_a_loss = True
         if groups.in_replica():
             self._scale_in_use.write(scale)
-            # Only a step's first loss: a later one may hold an overflow, as a gradient penalty can.
+            # Judge only a step's first loss. A later one, such as a gradient penalty, may hold an
+            # overflow of a scaled gradient.
             bad = tf.where(tf.reduce_any(tf.math.is_nan(loss)), NAN_LOSS, INFINITE_LOSS)
             verdict = tf.where(finite.is_all_finite(loss), FINITE_LOSS, bad)
             earlier = self._loss.read()
@@ -87,7 +88,7 @@ class Scaler(abc.ABC):
 
     def take_observation(self) -> Any:
         """What this replica has seen since the last step, which it then forgets."""
-        return Observation(self._loss.take())
+        return Observation(self._loss.read_and_reset())
 
     def allows(self, observation: Any) -> tf.Tensor | bool:
         """Whether finite gradients may be applied, given what all replicas have seen."""
@@ -98,10 +99,10 @@ class Scaler(abc.ABC):
         loss_is_finite = observation.loss <= FINITE_LOSS
         evidence = Evidence(loss_is_finite=loss_is_finite, **outcome._asdict())
         following = self.outer_rule().next_state(self.outer_state(), evidence)
-        # As two vectors. Else each value takes a kernel, and another to copy the value before it.
+        # Compute the state as two vectors. Otherwise XLA launches two kernels for each value.
         for dtype in (tf.float32, tf.int64):
             values = {name: v for name, v in following._asdict().items() if v.dtype == dtype}
-            vector = internals.stored(tf.stack(list(values.values())))
+            vector = internals.optimization_barrier(tf.stack(list(values.values())))
             for name, value in zip(values, tf.unstack(vector), strict=True):
                 self.variables[name].assign(value)
 
@@ -127,7 +128,7 @@ class Scaler(abc.ABC):
         """What the last loss was multiplied by."""
         scale = self.outer_scale()
         if not self.has_scaled_a_loss:
-            if switch.covers(sources):  # `autocast` needs no loss scale
+            if marking.any_under_autocast(sources):  # `autocast` needs no loss scale
                 scale = tf.constant(1.0)
             else:
                 self.warn_of_missing_scale_loss()

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import devices, floats, internals, xla
+from tf_mixed.fit import split
 from tf_mixed.optimizers import groups
 from tf_mixed.optimizers.gradients import Gradient, Gradients, map_present, without_factors
 from tf_mixed.optimizers.groups import Group
@@ -29,10 +30,11 @@ class Step:
     def __init__(self, scaler: Scaler) -> None:
         self.scaler = scaler
         self.group: Group | None = None
-        self._tape_before_loss: list[Group | None] = []  # from `scale_loss` until the step
+        # Holds `LAST_TAPE_GROUP` as the step's first `scale_loss` found it.
+        self._tape_before_loss: list[Group | None] = []
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        self._tape_before_loss = self._tape_before_loss or [groups.OF_LAST_TAPE.get()]
+        self._tape_before_loss = self._tape_before_loss or [groups.LAST_TAPE_GROUP.get()]
         return self.scaler.scale_loss(loss)
 
     def take(
@@ -45,15 +47,15 @@ class Step:
 
         group = self._choose_group()
         finish = functools.partial(self._finish, inner, group, variables)
-        if group.needs_cut and xla.can_cut_here():
+        if group.needs_split and split.can_defer():
             true = map_present(Gradient.unscaled, gradients)
             buckets = [
                 [true[i].scaled for i in bucket] for bucket in group.buckets(variables, true)
             ]
-            rest = functools.partial(group.meet, finish, variables)
-            xla.cut_here(rest, true, observation, buckets=buckets)
+            rest = functools.partial(group.run_cross_replica, finish, variables)
+            split.defer_until_after_xla(rest, true, observation, buckets=buckets)
         else:
-            group.meet(finish, variables, gradients, observation)
+            group.run_cross_replica(finish, variables, gradients, observation)
 
     def _finish(
         self,
@@ -70,30 +72,32 @@ class Step:
         """
         group.check(inner, variables)
         gradients, observation, allowed = group.reduce(variables, gradients, observation)
-        run = self._runner(inner, group, variables, gradients)
+        run = self._choose_caller(inner, group, variables, gradients)
         allowed &= run(self.scaler.allows, observation)
         outcome = run(apply_if_finite, inner, gradients, variables, allowed)
         run(self.scaler.update, observation, outcome)
 
     def _choose_group(self) -> Group:
         before, self._tape_before_loss = self._tape_before_loss, []
-        if self.group is None and before and before != [tape := groups.OF_LAST_TAPE.get()]:
+        if self.group is None and before and before != [tape := groups.LAST_TAPE_GROUP.get()]:
             self.group = tape  # a `DistributedGradientTape` has run since the loss was scaled
         return self.group or groups.current()
 
-    def _runner(
+    def _choose_caller(
         self, inner: keras.Optimizer, group: Group, variables: Sequence[Any], gradients: Gradients
     ) -> Callable[..., Any]:
-        """Calls a function: compiled where that helps, even if the rest of the step is not."""
+        """Returns `run(function, *arguments)`, which uses XLA where that helps a plain graph."""
         written = [*variables, *inner.variables, *self.scaler.variables.values()]
         places = {floats.backend_value(variable).device for variable in written}
         calls_directly = (
             internals.will_be_compiled()
-            or tf.executing_eagerly()  # open to a debugger
+            or tf.executing_eagerly()  # a debugger must be able to step into it
             or not group.has_plain_variables
             or len(places) > 1
             or any(g and g.is_sparse for g in gradients)  # XLA compiles again for each length
-            or not (xla.pays_off(variables) or (group.needs_cut and devices.may_use_xla()))
+            or not (
+                xla.is_worth_compiling(variables) or (group.needs_split and devices.may_use_xla())
+            )
         )
         if calls_directly:
             return lambda function, *arguments: function(*arguments)

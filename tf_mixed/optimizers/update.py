@@ -13,26 +13,26 @@ from tf_mixed.optimizers.gradients import Gradient, Gradients, map_present, valu
 
 _SAMPLE_SIZE = 1024
 
-# Runs an update if a predicate holds. It has nothing to do with the callback `OverflowGuard`.
-Guard = Callable[[tf.Tensor, Callable[[], object]], None]
+# Runs an update if a predicate holds.
+RunIf = Callable[[tf.Tensor, Callable[[], object]], None]
 _Checked = Sequence[tuple[Gradient, tf.DType]]  # each with the format of its variable
 
 
 class Outcome(NamedTuple):
     applied: tf.Tensor
     sampled_peak: tf.Tensor  # the largest magnitude in a sample of the true gradients
-    spares_scale: tf.Tensor | bool = False  # a scaler knows that a skip has another cause
+    keeps_scale: tf.Tensor | bool = False  # a scaler knows that a skip has another cause
 
 
 def apply_if_finite(
     inner: keras.Optimizer, gradients: Gradients, variables: Sequence[Any], allowed: Any
 ) -> Outcome:
-    guard: Guard
+    run_if: RunIf
     if internals.will_be_compiled():
-        check, guard = _check_by_sums if finite.on_cpu() else _check_by_peaks, guard_under_xla()
-    else:  # nothing fuses, so each gradient is unscaled once
+        check, run_if = _check_by_sums if finite.on_cpu() else _check_by_peaks, run_if_under_xla()
+    else:  # nothing fuses, so unscale each gradient once, for the check and the update
         gradients = map_present(Gradient.unscaled, gradients)
-        check, guard = _check_each, by_conditional
+        check, run_if = _check_each, by_conditional
 
     pairs = zip(gradients, variables, strict=True)
     present = [(g, tf.as_dtype(variable.dtype)) for g, variable in pairs if g is not None]
@@ -46,7 +46,7 @@ def apply_if_finite(
         true = map_present(lambda g: g.true() if g.copies is None else g.copies, gradients)
         internals.apply_reduced(inner, true, variables)
 
-    guard(applied, update)
+    run_if(applied, update)
     shared = [gradient for gradient, _ in present if not gradient.is_local]
     return Outcome(applied, _sampled_peak([shared[0], shared[-1]]) if shared else tf.constant(0.0))
 
@@ -54,7 +54,7 @@ def apply_if_finite(
 def _check_each(checked: _Checked) -> tf.Tensor:
     as_applied = [tf.cast(gradient.scaled, dtype) for gradient, dtype in checked]
     values = list(map(values_of, as_applied))
-    if tf.executing_eagerly() or xla.pays_off(values):
+    if tf.executing_eagerly() or xla.is_worth_compiling(values):
         return finite.all_finite(as_applied)
     return finite.conjunction(list(map(finite.is_all_finite, values)))
 
@@ -89,7 +89,7 @@ def _sampled_peak(gradients: Sequence[Gradient]) -> tf.Tensor:
     return floats.largest_magnitude(tf.concat(list(map(_true_values, samples)), 0))
 
 
-def guard_under_xla() -> Guard:
+def run_if_under_xla() -> RunIf:
     """The fastest form for this machine. docs/performance.md has the measurements."""
     return by_loop if finite.on_cpu() else by_selection
 

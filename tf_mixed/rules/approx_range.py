@@ -51,7 +51,7 @@ class ApproxRange:
         self, gradient: tf.Tensor, accumulated: tf.Tensor, product: Product | None
     ) -> tf.Tensor:
         """The factor b for a gradient that has the scale a, before rounding."""
-        # In float64, since the squares of a small float32 gradient underflow.
+        # Use float64: the squares of a small float32 gradient underflow.
         gradient = tf.cast(gradient, tf.float64)
         peak = tf.reduce_max(tf.abs(gradient))
         if product is None:

@@ -32,7 +32,7 @@ BACKOFF = 12.0
 LIMIT = 100.0
 
 FREE_SKIPS = 3  # until this many steps were skipped, the floor keeps no margin
-CALM_STEPS = 500  # applied steps in a row after which a step may be doubted again
+UNDERFLOW_SKIP_INTERVAL = 500  # applied steps in a row before another skip for underflow
 
 
 class ClosedLoop:
@@ -43,13 +43,14 @@ class ClosedLoop:
                        2**target <= reference * scale <= 2**ceiling, but not below the floor
         each step:     ceiling and target follow the layer's gain, so that its largest float16
                        value lies at 2**13 and 2**7. They fall at once and rise slowly, but the
-                       ceiling never lags by over 4, nor the target where values come out faint
+                       ceiling never lags by over 4, nor does the target near underflow
         an overflow:   lowers the scale by 2**12, where it began
 
     The reference comes from this step, so a jump in the loss cannot overflow.
 
-    The floor is the one scale that would just fit all layers. There is none until a step is in
-    doubt: some gradient came out faint while a site lay below that scale. Such a step is skipped.
+    The floor is the single scale that would just fit all layers. There is none until a step may
+    have underflowed: a gradient came near underflow while a site lay below that scale. Such a step
+    is skipped.
     """
 
     scales_before_products = False
@@ -60,17 +61,20 @@ class ClosedLoop:
         return _Chooser(state, outer_scale)
 
     def verdict(self, state: LayerState, observed: LayerObservation, outer: OuterState) -> Verdict:
-        sites, floor = observed.sites, _floor(state)
+        sites, floor = observed.sites, state.floor
         overflowed = tf.reduce_any(sites.overflow_gain > 0)
-        shortfall = _fitting(observed, outer) * tf.reduce_max(sites.inverse_scale)
-        # Once a floor exists, it has margins on purpose, and doubt must not become a habit.
+        shortfall = _single_scale(observed, outer) * tf.reduce_max(sites.inverse_scale)
+        # A floor lies below the single scale on purpose, so then skip only for a large shortfall,
+        # and seldom.
         is_short = tf.where(
-            floor > 0, (shortfall > 4) & (outer.step_counter >= CALM_STEPS), shortfall > 1.5
+            floor > 0,
+            (shortfall > 4) & (outer.step_counter >= UNDERFLOW_SKIP_INTERVAL),
+            shortfall > 1.5,
         )
-        doubted = is_short & tf.reduce_any(sites.faint > 0) & ~overflowed
+        may_have_underflowed = is_short & tf.reduce_any(sites.near_underflow > 0) & ~overflowed
         raised = sites.inverse_scale * outer.dynamic_scale < 0.75
         only_raised = overflowed & tf.reduce_all(raised | tf.equal(sites.overflow_gain, 0))
-        return Verdict(doubted, doubted | only_raised)
+        return Verdict(may_have_underflowed, may_have_underflowed | only_raised)
 
     def next_state(
         self, state: LayerState, observed: LayerObservation, outer: OuterState, applied: tf.Tensor
@@ -81,22 +85,23 @@ class ClosedLoop:
         gain = tf.where(blamed, tf.maximum(sites.gain, sites.overflow_gain), sites.gain)
         log_gain = tf.clip_by_value(tf.math.log(gain) / math.log(2), -LIMIT, LIMIT)
 
-        def follow(level: tf.Tensor, outputs: tuple[float, float], hurries: Any) -> tf.Tensor:
+        def follow(level: tf.Tensor, outputs: tuple[float, float], rises_at_once: Any) -> tf.Tensor:
             lowest, highest = (output - log_gain for output in outputs)
-            risen = tf.where(hurries, tf.maximum(level + DRIFT, lowest), level + DRIFT)
+            risen = tf.where(rises_at_once, tf.maximum(level + DRIFT, lowest), level + DRIFT)
             return tf.where(gain > 0, tf.minimum(risen, highest), level)
 
-        ceiling = follow(state.ceiling, OUTPUT_AT_CEILING, hurries=True)
-        # A low target is the only memory of an overflow in a value that is not measured.
-        held = sites.inverse_scale * outer.dynamic_scale > 1.5  # by the ceiling, not the target
-        target = follow(state.target, OUTPUT_AT_TARGET, hurries=(sites.faint > 0) & ~held)
-        # It falls on while overflows last, until the site follows the outer scale down.
+        ceiling = follow(state.ceiling, OUTPUT_AT_CEILING, rises_at_once=True)
+        # Raise the target slowly: it alone remembers an overflow in a value that is not measured.
+        is_capped = sites.inverse_scale * outer.dynamic_scale > 1.5  # the ceiling set the scale
+        target = follow(
+            state.target, OUTPUT_AT_TARGET, rises_at_once=(sites.near_underflow > 0) & ~is_capped
+        )
+        # Lower the target after each overflow, until the site follows the outer scale down.
         target = tf.where(blamed, tf.clip_by_value(state.target - BACKOFF, -LIMIT, target), target)
         scale = tf.where(applied, measured_scale(state, observed), state.scale)
         scale = tf.where(blamed, tf.maximum(scale * 2.0**-BACKOFF, floats.SMALLEST_SCALE), scale)
         floor = self._next_floor(state, observed, outer, tf.reduce_any(blamed))
-        first = tf.equal(tf.range(scale.shape[0], dtype=tf.int64), 0)
-        return LayerState(tf.where(first, -floor, scale), target, ceiling)
+        return LayerState(scale, target, ceiling, floor)
 
     def _next_floor(
         self,
@@ -105,25 +110,27 @@ class ClosedLoop:
         outer: OuterState,
         overflowed: tf.Tensor,
     ) -> tf.Tensor:
-        floor, fitting = tf.minimum(_floor(state), outer.dynamic_scale), _fitting(observed, outer)
-        # It follows stock's scale exactly until that has cost a few steps.
-        thrifty = outer.skipped_steps >= FREE_SKIPS
-        margin = tf.where(tf.reduce_any(observed.sites.faint > 0), tf.where(thrifty, 2.0, 1.0), 8.0)
-        backoff = tf.where(thrifty & tf.equal(outer.consecutive_skips, 0), 8.0, 2.0)
-        room = floats.FLOAT16_MAX / tf.reduce_max(observed.sites.peak) / margin
-        floor = tf.minimum(tf.where(overflowed, floor / backoff, floor), room)
-        return tf.where(self.verdict(state, observed, outer).doubted, fitting, floor)
+        floor, fitting = (
+            tf.minimum(state.floor, outer.dynamic_scale),
+            _single_scale(observed, outer),
+        )
+        # The floor follows stock's scale exactly, until that has cost a few skipped steps.
+        has_used_free_skips = outer.skipped_steps >= FREE_SKIPS
+        margin = tf.where(
+            tf.reduce_any(observed.sites.near_underflow > 0),
+            tf.where(has_used_free_skips, 2.0, 1.0),
+            8.0,
+        )
+        backoff = tf.where(has_used_free_skips & tf.equal(outer.consecutive_skips, 0), 8.0, 2.0)
+        headroom = floats.FLOAT16_MAX / tf.reduce_max(observed.sites.peak) / margin
+        floor = tf.minimum(tf.where(overflowed, floor / backoff, floor), headroom)
+        return tf.where(self.verdict(state, observed, outer).may_have_underflowed, fitting, floor)
 
 
-def _floor(state: LayerState) -> tf.Tensor:
-    """Column 0 has no layer whose scale to report. If its entry is below 0, it is -floor."""
-    return tf.maximum(-state.scale[0], 0.0)
-
-
-def _fitting(observed: LayerObservation, outer: OuterState) -> tf.Tensor:
+def _single_scale(observed: LayerObservation, outer: OuterState) -> tf.Tensor:
     """The scale at which one dynamic scale would apply this step."""
-    room = floats.FLOAT16_MAX / tf.reduce_max(observed.sites.peak) / outer.dynamic_scale
-    return outer.dynamic_scale * as_scale(tf.minimum(room, 1.0))
+    headroom = floats.FLOAT16_MAX / tf.reduce_max(observed.sites.peak) / outer.dynamic_scale
+    return outer.dynamic_scale * as_scale(tf.minimum(headroom, 1.0))
 
 
 class _Chooser:
@@ -131,14 +138,14 @@ class _Chooser:
 
     def __init__(self, state: LayerState, outer_scale: tf.Tensor) -> None:
         self.lowest, self.highest = map(floats.power_of_two, (state.target, state.ceiling))
-        self.floor = tf.minimum(_floor(state) / outer_scale, 1.0)
+        self.floor = tf.minimum(state.floor / outer_scale, 1.0)
 
     def choose(self, site: SiteView) -> Choice:
         reference = floats.peak(site.gradient) if site.hint is None else site.hint
         peak = reference if site.hint is None else None
         inverse = floats.inverse_power_of_two(reference)
-        held = tf.minimum(self.highest[site.column] * inverse, 1.0)
-        wanted = tf.maximum(tf.maximum(held, self.lowest[site.column] * inverse), self.floor)
+        is_capped = tf.minimum(self.highest[site.column] * inverse, 1.0)
+        wanted = tf.maximum(tf.maximum(is_capped, self.lowest[site.column] * inverse), self.floor)
         # A mask further on may drop an infinity. The other entries must survive until then.
         usable = (reference > 0) & (reference < math.inf)
         return Choice(as_scale(tf.where(usable, wanted, 1.0)), reference, peak)

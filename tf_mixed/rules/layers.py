@@ -15,26 +15,37 @@ import tensorflow as tf
 from tf_mixed import floats
 from tf_mixed.rules.outer import OuterState
 
-# Of a site's scale. It leaves room for the outer scale within float32's range.
+# A site's scale stays within this factor of 1, which leaves room for the outer scale in float32.
 _SCALE_LIMIT = 2.0**94
 
 
 class LayerState(NamedTuple):
-    """Float32 vectors with an entry per column. The field order is part of the saved format."""
+    """Float32 vectors with an entry per column, and one scalar."""
 
     scale: tf.Tensor  # the scale last measured, the outer scale included
     target: tf.Tensor  # log2 of the lowest magnitude at which a site leaves its gradient
     ceiling: tf.Tensor  # log2 of the highest
+    floor: tf.Tensor  # the lowest scale that any site may take, or 0
+
+    def as_table(self) -> tf.Tensor:
+        """The saved format. It has no row for the floor, so -floor replaces column 0's scale."""
+        is_first = tf.equal(tf.range(self.scale.shape[0], dtype=tf.int64), 0)
+        return tf.stack([tf.where(is_first, -self.floor, self.scale), self.target, self.ceiling])
+
+    @classmethod
+    def from_table(cls, table: tf.Tensor) -> LayerState:
+        scale, target, ceiling = tf.unstack(table)
+        return cls(scale, target, ceiling, floor=tf.maximum(-scale[0], 0.0))
 
 
 class SiteReport(NamedTuple):
-    """What sites saw. 0 means no news, so sites, time steps and replicas combine by a maximum."""
+    """What sites measured, or 0 for nothing. Sites, time steps and replicas take the maximum."""
 
     gain: tf.Tensor  # the largest float16 value at the site's scale, over the site's reference
     overflow_gain: tf.Tensor  # the same or a guess at it, where an overflow began
     peak: tf.Tensor  # that largest value, without the scale
     inverse_scale: tf.Tensor
-    faint: tf.Tensor  # 1 if what came of the site's gradient is so small that it may have suffered
+    near_underflow: tf.Tensor  # 1 if a tensor computed from the site's gradient is very small
 
 
 OBSERVED_ROWS = len(SiteReport._fields) + 1  # of `LayerObservation.as_table`
@@ -94,10 +105,10 @@ class Chooser(Protocol):
 
 
 class Verdict(NamedTuple):
-    """What the sites have to say about a step."""
+    """What the sites' measurements mean for a step."""
 
-    doubted: tf.Tensor  # it must be skipped although it is finite
-    spares_outer_scale: tf.Tensor  # if it is skipped, the outer scale is not the cause
+    may_have_underflowed: tf.Tensor  # if so, the step is skipped although it is finite
+    keeps_outer_scale: tf.Tensor  # if it is skipped, the outer scale is not the cause
 
 
 class LayerRule(Protocol):
@@ -127,7 +138,7 @@ def as_scale(wanted: tf.Tensor) -> tf.Tensor:
 
 
 def measured_scale(state: LayerState, observed: LayerObservation) -> tf.Tensor:
-    """The scales of this step where there is news, and the stored ones elsewhere."""
+    """The scales of this step where they were measured, and the stored ones elsewhere."""
     inverse = tf.clip_by_value(
         observed.inverse_fed_scale, floats.SMALLEST_SCALE, floats.LARGEST_SCALE
     )

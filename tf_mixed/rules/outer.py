@@ -14,7 +14,7 @@ DEFAULT_MAX_SCALE = 2.0**32
 BAD_LOSS_RUN = 3
 BAD_LOSS_ALLOWANCE = 8
 LONG_RUN = 8
-SPARE_ROOM = 2.0**8
+SPARE_HEADROOM = 2.0**8
 
 
 class OuterState(NamedTuple):
@@ -41,7 +41,7 @@ class Evidence(NamedTuple):
     applied: tf.Tensor
     loss_is_finite: tf.Tensor
     sampled_peak: tf.Tensor  # the largest magnitude in a sample of the true gradients
-    spares_scale: tf.Tensor | bool = False  # a skip has a known cause other than this scale
+    keeps_scale: tf.Tensor | bool = False  # a skip has a known cause other than this scale
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class OuterRule:
         grows = state.step_counter + 1 >= self.growth_steps
         scale = tf.where(grows, used * self.growth_factor, used)
         fitting = floats.floor_to_power_of_two(floats.FLOAT16_MAX / evidence.sampled_peak)
-        returns = (state.consecutive_skips >= LONG_RUN) & (fitting >= used * SPARE_ROOM)
+        returns = (state.consecutive_skips >= LONG_RUN) & (fitting >= used * SPARE_HEADROOM)
         returned = tf.maximum(scale, tf.minimum(fitting, state.last_good_scale))
         return state._replace(
             dynamic_scale=self._bounded(tf.where(returns, returned, scale)),
@@ -100,9 +100,9 @@ class OuterRule:
         run = tf.where(evidence.loss_is_finite, zero, state.bad_loss_run + 1)
         starts_run = tf.equal(run, 1)
         ignored = starts_run & (state.bad_loss_backoffs >= BAD_LOSS_ALLOWANCE)
-        spared = evidence.loss_is_finite & evidence.spares_scale
-        backs_off = ~ignored & ~spared & (state.consecutive_skips + 1 >= self.hysteresis)
-        # It had taken spare room after a long run of skips, and this overflow undoes that.
+        is_kept = evidence.loss_is_finite & evidence.keeps_scale
+        backs_off = ~ignored & ~is_kept & (state.consecutive_skips + 1 >= self.hysteresis)
+        # If the scale jumped up after a long run of skips, this overflow undoes the jump.
         had_returned = evidence.loss_is_finite & (
             scale > state.last_good_scale * self.growth_factor
         )

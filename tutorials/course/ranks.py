@@ -24,12 +24,7 @@ def team() -> Team:
         return Team()
     import tf_mixed.horovod as hvd
 
-    if hvd.size() != launched():
-        raise UserError(
-            f"{launched()} processes were started, but Horovod sees {hvd.size()}, so each would "
-            "train alone. Launch with `horovodrun`, `mpirun` or `srun --mpi=pmix`. The last "
-            "two need a Horovod that was built with that MPI."
-        )
+    hvd.assert_all_joined()
     return Team(hvd)
 
 

@@ -11,12 +11,12 @@ import tensorflow as tf
 
 from tf_mixed import devices, internals, settings
 from tf_mixed.horovod import sharing
-from tf_mixed.horovod.callbacks.in_step import CHECK_EVERY, InStep
+from tf_mixed.horovod.callbacks.lockstep import CHECK_EVERY, LockstepCallback
 from tf_mixed.horovod.team import Team
 from tf_mixed.optimizers.base import pending_state
 
 
-class BroadcastGlobalVariablesCallback(InStep):
+class BroadcastGlobalVariablesCallback(LockstepCallback):
     """Copies one rank's weights, optimizer state and scales to all, before the first update.
 
     It then checks that their weights stay equal. Give it to every rank.
@@ -64,7 +64,7 @@ class BroadcastGlobalVariablesCallback(InStep):
         super().on_train_begin(logs)
 
     def before_first_step(self, batch: Any) -> None:
-        """Not earlier: only a batch can build some models."""
+        """The broadcast waits for the first batch, since some models are built only by one."""
         model, optimizers = self.model, internals.optimizers_of(self.model)
         has_state = self._on_any_rank(any(o.built or pending_state(o) for o in optimizers))
         needs_state = has_state and not all(o.built for o in optimizers)

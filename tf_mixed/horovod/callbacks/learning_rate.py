@@ -10,7 +10,8 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import internals, settings
-from tf_mixed.callbacks import train_function
+from tf_mixed.fit import hooks
+from tf_mixed.fit.runner import Client
 from tf_mixed.horovod.team import Team
 
 
@@ -58,7 +59,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._rate_before = None
-        train_function.listen(self.model, train_function.Listener(before_steps=self._commit))
+        hooks.attach(self.model, Client(before_steps=self._correct_momentum))
         if self.staircase:
             return
         # Ranks with shards of different lengths must still set the same rates.
@@ -72,7 +73,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         self._steps = min(lengths)
 
     def on_train_end(self, logs: Any = None) -> None:
-        train_function.stop_listening(self.model)
+        hooks.detach_all(self.model)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
@@ -88,7 +89,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         factor = by(epoch) if callable(by) else by ** (epoch - self.start_epoch)
         optimizer.learning_rate = float(self.initial_lr * factor)
 
-    def _commit(self) -> None:
+    def _correct_momentum(self) -> None:
         # Horovod changes `momentum` for one step. In Keras 3 that is a constant of the graph, so
         # the buffers that it multiplies are changed instead.
         optimizer = self.model.optimizer
@@ -98,13 +99,13 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
             _multiply([velocity.value for velocity in velocities], tf.constant(ratio))
         self._rate_before = None
 
-    def _take_back(self) -> None:
-        """A rank with a longer shard begins a batch that the others never do."""
+    def _restore_rate(self) -> None:
+        """Undoes a change for a step that never ran, as on a rank with a longer shard."""
         if self._rate_before is not None:
             self.model.optimizer.learning_rate, self._rate_before = self._rate_before, None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._take_back()
+        self._restore_rate()
         if logs is not None:
             logs["lr"] = float(self.model.optimizer.learning_rate)
 
@@ -133,10 +134,10 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         self.warmup_epochs, self.verbose = warmup_epochs, verbose
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._take_back()
+        self._restore_rate()
         if epoch < self.warmup_epochs <= epoch + 1:
             self._adjust(self.warmup_epochs)  # `steps_per_execution` may pass over the last batch
-            self._commit()
+            self._correct_momentum()
             if self.verbose and raw.rank() == self._team.ranks[0]:
                 print(
                     f"\nEpoch {epoch + 1}: the learning rate is warmed up to {self.initial_lr:g}."

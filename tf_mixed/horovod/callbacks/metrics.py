@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from tf_mixed import devices
-from tf_mixed.horovod import roll_call
+from tf_mixed.horovod import vote
 from tf_mixed.horovod.team import Team
 
 
@@ -28,7 +28,7 @@ class MetricAverageCallback(keras.callbacks.Callback):
         self.device, self._team = device, Team(process_set)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if not roll_call.closes_epoch(self.model):
+        if not vote.end_epoch_on_all_ranks(self.model):
             return
         logs = {} if logs is None else logs
         arrays = {name: np.asarray(value) for name, value in logs.items()}

@@ -6,9 +6,10 @@ from typing import Any
 
 import keras
 
-from tf_mixed import internals, settings
-from tf_mixed.callbacks import train_function
-from tf_mixed.horovod import roll_call
+from tf_mixed import settings
+from tf_mixed.fit import hooks
+from tf_mixed.fit.runner import Client
+from tf_mixed.horovod import vote
 
 
 class UpdateBatchStateCallback(keras.callbacks.Callback):
@@ -22,10 +23,8 @@ class UpdateBatchStateCallback(keras.callbacks.Callback):
         self.state, self._next = state, 0
 
     def on_train_begin(self, logs: Any = None) -> None:
-        listener = train_function.Listener(
-            steps_to_pass_over=lambda: max(0, self.state.batch - self._next)
-        )
-        train_function.listen(self.model, listener)
+        client = Client(batches_to_drop=lambda: max(0, self.state.batch - self._next))
+        hooks.attach(self.model, client)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._next = batch
@@ -37,7 +36,7 @@ class UpdateBatchStateCallback(keras.callbacks.Callback):
         self.state.batch = 0
 
     def on_train_end(self, logs: Any = None) -> None:
-        train_function.stop_listening(self.model)
+        hooks.detach_all(self.model)
 
 
 class UpdateEpochStateCallback(keras.callbacks.Callback):
@@ -69,19 +68,19 @@ class CommitStateCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         kinds = UpdateBatchStateCallback | UpdateEpochStateCallback
-        self._counters = [c for c in internals.fellow_callbacks() if isinstance(c, kinds)]
+        self._counters = [c for c in hooks.all_callbacks() if isinstance(c, kinds)]
         self._uncommitted = 0
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._uncommitted += self.model.steps_per_execution
         if self._uncommitted >= self.batches_per_commit:
             self._uncommitted = 0
-            for counter in self._counters:  # which may stand later in the list
+            for counter in self._counters:  # they may stand after this callback in the list
                 counter.on_train_batch_end(batch, logs)
             self.state.commit()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if roll_call.closes_epoch(self.model):
+        if vote.end_epoch_on_all_ranks(self.model):
             self._uncommitted = 0
             for counter in self._counters:
                 counter.on_epoch_end(epoch, logs)

@@ -19,7 +19,7 @@ from tf_mixed.horovod.group import ranks_of
 from tf_mixed.horovod.team import Team, is_elastic
 from tf_mixed.optimizers.base import ScalingOptimizer, step_of
 
-# In the name of a collective, or in what Horovod, Gloo or NCCL say of a peer that is gone.
+# Matches a collective's name, and what Horovod, Gloo and NCCL say of a lost peer.
 _LOST_RANK = re.compile(r"Horovod|gloo/transport|nccl[A-Z]")
 
 
@@ -33,13 +33,13 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
         raw.shutdown()
         raw.init()
 
-    looping: Callable[..., Any] = elastic.run_fn(_noticing_lost_ranks(func), reset)
+    looping: Callable[..., Any] = elastic.run_fn(_detecting_lost_ranks(func), reset)
     return looping
 
 
-def _noticing_lost_ranks(function: Callable[..., Any]) -> Callable[..., Any]:
+def _detecting_lost_ranks(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
-    def noticing(*args: Any, **kwargs: Any) -> Any:
+    def detecting(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         except (tf.errors.UnknownError, tf.errors.FailedPreconditionError) as error:
@@ -50,7 +50,7 @@ def _noticing_lost_ranks(function: Callable[..., Any]) -> Callable[..., Any]:
                 raise HorovodInternalError(error) from error
             raise
 
-    return noticing
+    return detecting
 
 
 class TensorFlowState(elastic.ObjectState):
@@ -89,7 +89,7 @@ class TensorFlowState(elastic.ObjectState):
             variable.assign(value)
         super().restore()
 
-    @_noticing_lost_ranks
+    @_detecting_lost_ranks
     def sync(self) -> None:
         """Gives every rank the present values of rank 0, and saves them."""
         sharing.copy_from(0, self._shared(), Team())
@@ -138,7 +138,7 @@ class KerasState(TensorFlowState):
         for optimizer in self._optimizers():
             if isinstance(optimizer, ScalingOptimizer):
                 for variable in step_of(optimizer).scaler.local_variables:
-                    variable.take()
+                    variable.read_and_reset()
             if (ranks := ranks_of(optimizer)) and ranks.window:
                 ranks.window.discard()
 

@@ -7,7 +7,6 @@ of its own, with the ops that it needs and that no earlier bucket needed.
 from __future__ import annotations
 
 import functools
-import graphlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,39 +14,32 @@ from typing import Any
 import tensorflow as tf
 
 from tf_mixed import internals
-from tf_mixed.backward import linearity
+from tf_mixed.graph import op_types, walk
 
-_MEASURING = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 _SIZED_BY_DATA = frozenset(
     """DynamicPartition ListDiff NonMaxSuppressionV3 NonMaxSuppressionV4 Unique UniqueV2
     Where""".split()
 )
-# XLA computes these anew inside the kernel that reads them, rather than store their results.
-_FUSIBLE = frozenset(
-    """Abs Add AddV2 BiasAdd BroadcastTo Cast Const EnsureShape Equal Erf Erfc Exp ExpandDims Fill
-    Greater GreaterEqual Identity LeakyRelu Less LessEqual Maximum Minimum Mul Neg OnesLike Pow
-    RealDiv Reciprocal Relu Relu6 Reshape Rsqrt Select SelectV2 Sigmoid Sqrt Square
-    SquaredDifference Squeeze StopGradient Sub Tanh ZerosLike""".split()
-)
 _MOST_AXES = 8
-_UNKNOWN_LENGTH = 64  # a guess, for comparing sizes
 
 Stages = dict[tf.Operation, int]
 
 
 def run(traced: Any, buckets: Sequence[Sequence[tf.Tensor]]) -> Any:
-    """What `traced()` returns. `buckets` holds tensors of its graph."""
+    """Returns what `traced()` would. Each bucket is a list of tensors of its graph."""
     graph = traced.graph
     captured = {inner.ref(): outer for outer, inner in graph.captures}
-    # Each output is an Identity that waits for all side effects.
-    behind = {output.ref(): output.op.inputs[0] for output in graph.outputs}
-    ops = _in_order([*(t.op for t in behind.values()), *internals.side_effects(graph)])
+    # Bypass each output's Identity op, which would wait for all side effects.
+    results = {output.ref(): output.op.inputs[0] for output in graph.outputs}
+    last = [*(tensor.op for tensor in results.values()), *internals.side_effects(graph)]
+    needed = walk.ancestors(last, set(graph.get_operations()))
+    ops = walk.in_topological_order(op for op in graph.get_operations() if op in needed)
     ops = [op for op in ops if not (op.outputs and op.outputs[0].ref() in captured)]
     stages = assign(ops, buckets)
-    repeated = _repeatable(ops)
+    recomputed = _recomputable(ops)
 
     count = max(stages.values()) + 1
-    wanted = [[t for t in behind.values() if stages.get(t.op) == s] for s in range(count)]
+    wanted = [[t for t in results.values() if stages.get(t.op) == s] for s in range(count)]
     members: list[set[tf.Operation]] = [set() for _ in range(count)]
     for stage in range(count):
         pending = [op for op in ops if stages[op] == stage]
@@ -56,7 +48,7 @@ def run(traced: Any, buckets: Sequence[Sequence[tf.Tensor]]) -> Any:
                 continue
             members[stage].add(op)
             for tensor in op.inputs:
-                if tensor.op in repeated:
+                if tensor.op in recomputed:
                     pending.append(tensor.op)
                 elif stages.get(tensor.op, stage) < stage:
                     wanted[stages[tensor.op]].append(tensor)
@@ -72,114 +64,102 @@ def run(traced: Any, buckets: Sequence[Sequence[tf.Tensor]]) -> Any:
         known.update(zip((tensor.ref() for tensor in outputs), previous, strict=True))
 
     def result(item: Any) -> Any:
-        return None if item is None else known[behind[item.ref()].ref()]
+        return None if item is None else known[results[item.ref()].ref()]
 
     return tf.nest.map_structure(result, graph.structured_outputs, expand_composites=True)
 
 
 def assign(ops: Sequence[tf.Operation], buckets: Sequence[Sequence[tf.Tensor]]) -> Stages:
-    """The stage of each op, counted from 0 with none left empty. `ops` are in their order."""
+    """The stage of each op, counted from 0 with none left empty. `ops` are sorted."""
     before: dict[tf.Operation, list[tf.Operation]] = {op: [] for op in ops}
     depth: dict[tf.Operation, int] = {}
     for op in ops:
-        before[op] = [other for other in _predecessors(op) if other in before]
+        before[op] = [other for other in walk.predecessors(op) if other in before]
         depth[op] = 1 + max((depth[other] for other in before[op]), default=0)
 
     stages: Stages = {}
 
-    def no_later(first: Sequence[tf.Operation], stage: int) -> None:
+    def schedule_by(first: Sequence[tf.Operation], stage: int) -> None:
         pending = list(first)
         while pending:
             if stages.get(op := pending.pop(), math.inf) > stage:
                 stages[op] = stage
                 pending += before[op]
 
-    makers = [[t.op for t in bucket if t.op in depth] for bucket in buckets]
-    makers.sort(key=lambda bucket: max(map(depth.__getitem__, bucket), default=0))
-    for stage, bucket in enumerate(makers):
-        no_later(bucket, stage)
-    # The rest comes as early as it can, so that no large tensor is kept just to be measured.
+    producers = [[t.op for t in bucket if t.op in depth] for bucket in buckets]
+    producers.sort(key=lambda bucket: max(map(depth.__getitem__, bucket), default=0))
+    for stage, bucket in enumerate(producers):
+        schedule_by(bucket, stage)
+    # Schedule the other ops early, so that no large tensor is kept only for its shape.
     for op in ops:
-        if op not in stages or op.type in _MEASURING:
+        if op not in stages or op.type in op_types.SHAPE_OPS:
             stages[op] = max((stages[other] for other in before[op]), default=0)
 
-    bound = _bound_to_their_program(ops)
-    ties = [(op, t.op) for op in ops for t in op.inputs if t.ref() in bound]
-    while broken := [(user, maker) for user, maker in ties if stages[user] > stages[maker]]:
-        for user, maker in broken:
-            no_later([user], stages[maker])
+    confined = _confined_tensors(ops)
+    ties = [(op, t.op) for op in ops for t in op.inputs if t.ref() in confined]
+    while broken := [
+        (user, producer) for user, producer in ties if stages[user] > stages[producer]
+    ]:
+        for user, producer in broken:
+            schedule_by([user], stages[producer])
     numbers = {stage: number for number, stage in enumerate(sorted(set(stages.values())))}
     return {op: numbers[stage] for op, stage in stages.items()}
 
 
-def _predecessors(op: tf.Operation) -> list[tf.Operation]:
-    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-
-
-def _in_order(last: Sequence[tf.Operation]) -> list[tf.Operation]:
-    """`last` and all that they need. A graph's own order will not do: gradients edit loops."""
-    needs, pending = {}, list(last)
-    while pending:
-        if (op := pending.pop()) not in needs:
-            needs[op] = _predecessors(op)
-            pending += needs[op]
-    return list(graphlib.TopologicalSorter(needs).static_order())
-
-
-def _bound_to_their_program(ops: Sequence[tf.Operation]) -> set[Any]:
+def _confined_tensors(ops: Sequence[tf.Operation]) -> set[Any]:
     """The tensors that cannot pass from one program to another.
 
     XLA returns no lists or handles. And it would compile the later program anew for each shape that
     the data brings about, and for each value of a few integers that may stand for a shape.
     """
-    bound: set[Any] = set()
-    settled: set[Any] = set()  # follows from the shapes of the inputs
+    confined: set[Any] = set()
+    static: set[Any] = set()  # follows from the shapes of the inputs
     varying: set[Any] = set()  # its shape may follow from the data
     for op in ops:
         inputs = [tensor.ref() for tensor in op.inputs]
-        if op.type in _MEASURING:
-            is_settled = varying.isdisjoint(inputs)
+        if op.type in op_types.SHAPE_OPS:
+            is_static = varying.isdisjoint(inputs)
         else:
-            is_settled = settled.issuperset(inputs) and not internals.is_stateful(op)
+            is_static = static.issuperset(inputs) and not internals.is_stateful(op)
         may_vary = (
-            any(o.type in _SIZED_BY_DATA for o in linearity.nested_ops([op]))
+            any(o.type in _SIZED_BY_DATA for o in walk.nested_ops([op]))
             or not varying.isdisjoint(inputs)
-            or any(_may_be_a_shape(t) and t.ref() not in settled for t in op.inputs)
+            or any(_may_be_a_shape(t) and t.ref() not in static for t in op.inputs)
         )
         for tensor in op.outputs:
-            if is_settled:
-                settled.add(tensor.ref())
+            if is_static:
+                static.add(tensor.ref())
             elif may_vary and not tensor.shape.is_fully_defined():
                 varying.add(tensor.ref())
             is_opaque = tensor.dtype in (tf.variant, tf.resource, tf.string)
-            if is_opaque or (_may_be_a_shape(tensor) and not is_settled):
-                bound.add(tensor.ref())
-    return bound | varying
+            if is_opaque or (_may_be_a_shape(tensor) and not is_static):
+                confined.add(tensor.ref())
+    return confined | varying
 
 
 def _may_be_a_shape(tensor: tf.Tensor) -> bool:
-    return tensor.dtype in (tf.int32, tf.int64) and _entries(tensor) <= _MOST_AXES
+    return tensor.dtype in (tf.int32, tf.int64) and walk.estimated_size(tensor) <= _MOST_AXES
 
 
-def _entries(tensor: tf.Tensor) -> int:
-    lengths = [None] if tensor.shape.rank is None else tensor.shape
-    return math.prod(_UNKNOWN_LENGTH if length is None else length for length in lengths)
+def _recomputable(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
+    """The ops that a later stage computes again, since their inputs are no larger than they are.
 
-
-def _repeatable(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
-    """The ops that a later stage computes again, because what they start from is no larger.
-
-    Else each step within a normalization or an activation would be stored for the backward pass.
+    Otherwise each step within a normalization or an activation would be stored for the backward pass.
     """
     starts: dict[tf.Operation, set[Any]] = {}  # the large tensors that each is computed from
+    confined = _confined_tensors(ops)
     for op in ops:
-        if op.type not in _FUSIBLE:
+        if op.type not in op_types.FUSIBLE or any(t.ref() in confined for t in op.inputs):
             continue
         (result,) = op.outputs
         sources = {ref for t in op.inputs for ref in starts.get(t.op, [t.ref()])}
-        large = {ref for ref in sources if 4 * _entries(ref.deref()) > _entries(result)}
-        cost = sum(_entries(ref.deref()) * ref.deref().dtype.size for ref in large)
-        if len(large) <= 1 and cost <= _entries(result) * result.dtype.size:
+        large = {
+            ref
+            for ref in sources
+            if 4 * walk.estimated_size(ref.deref()) > walk.estimated_size(result)
+        }
+        cost = sum(walk.estimated_size(ref.deref()) * ref.deref().dtype.size for ref in large)
+        if len(large) <= 1 and cost <= walk.estimated_size(result) * result.dtype.size:
             starts[op] = large
     return set(starts)
 

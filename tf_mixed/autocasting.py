@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import internals
-from tf_mixed.casting import summary, switch
+from tf_mixed.casting import marking, summary
 from tf_mixed.diagnosis import batches, keeping, objectives, probe, trials
 from tf_mixed.errors import UserError
 
@@ -51,8 +51,8 @@ def autocast(
     raw = [layer for layer in internals.all_layers(model) if internals.is_preprocessing(layer)]
     kept = dict.fromkeys(raw, "it preprocesses")
     kept |= dict.fromkeys(keeping.named(model, keep_float32), "it is in `keep_float32`")
-    with switch.undone_on_error(model):
-        switch.turn(model, dtype, kept)
+    with marking.undone_on_error(model):
+        marking.set_dtype(model, dtype, kept)
         if data and dtype == "float16":
             _keep_what_rounding_harms(model, data[0], kept)
         elif data:
@@ -84,10 +84,12 @@ def _keep_what_rounding_harms(
     model: keras.Layer, batch: batches.Batch, kept: dict[keras.Layer, str]
 ) -> None:
     objective = objectives.through_call(model, None)
-    these = trials.Trials(model, objective, batch, switch.holding, backward=False)
-    unit = {x: x for x in internals.all_layers(model) if not probe.is_container(x)}
-    if harmed := trials.layers_in(trials.cures(these, [], unit)):
-        switch.turn(model, "float16", dict.fromkeys(harmed, "rounding harmed the sample") | kept)
+    these = trials.Trials(model, objective, batch, marking.forced_to_float32, backward=False)
+    owner = {x: x for x in internals.all_layers(model) if not probe.is_container(x)}
+    if harmed := trials.layers_in(trials.find_layers_to_keep(these, [], owner)):
+        marking.set_dtype(
+            model, "float16", dict.fromkeys(harmed, "rounding harmed the sample") | kept
+        )
         with probe.watching(model):
             objective(batch)
 
@@ -99,4 +101,4 @@ def autocast_summary(model: keras.Layer) -> str:
     does for it. The last line counts them.
     """
     paths = {model: model.name, **probe.layer_paths(model)}
-    return summary.table([(paths[x], product) for x in paths for product in switch.products_of(x)])
+    return summary.table([(paths[x], product) for x in paths for product in marking.products_of(x)])

@@ -1,4 +1,4 @@
-"""Marks layers with the type of their products."""
+"""Marks each layer with the type of its products, and applies that while the layer is called."""
 
 from __future__ import annotations
 
@@ -13,22 +13,23 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_mixed import floats, internals
+from tf_mixed import floats, internals, scopes
 from tf_mixed.casting import calls, pooling, products, summary
-from tf_mixed.casting.calls import Call
 from tf_mixed.casting.summary import Product
+from tf_mixed.graph.call import Call
 
 _SUSPENDED = contextvars.ContextVar("suspended", default=False)
-_HELD = contextvars.ContextVar[frozenset[int]]("held", default=frozenset())  # of `Switch.key`
-_MODELS: weakref.WeakSet[keras.Layer] = weakref.WeakSet()  # all that were ever turned
+# The `AutocastCall.key` of each layer that is forced to float32.
+_FORCED = contextvars.ContextVar[frozenset[int]]("forced", default=frozenset())
+_MODELS: weakref.WeakSet[keras.Layer] = weakref.WeakSet()  # all that `set_dtype` was given
 _KEYS = itertools.count()
-_SWITCH = "_tf_mixed_switch"  # the attribute of a layer
+_ATTRIBUTE = "_tf_mixed_autocast"  # the attribute of a layer
 _METHODS = ("call", "quantized_call")  # Keras runs one or the other
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
 
 
-class Switch:
-    """One layer's setting. Each `turn` makes a new one. Keras neither tracks nor saves it."""
+class AutocastCall:
+    """Handles one layer's products. Each `set_dtype` makes a new one, which Keras never saves."""
 
     latest_key = -1  # a `tf.function` inside a model is traced anew after each change
 
@@ -37,7 +38,7 @@ class Switch:
         self.dtype = "float32" if reason else dtype
         self.log = summary.Log()
         # Traces are kept by a number, so that a long-lived function keeps no layer alive.
-        self.key = Switch.latest_key = next(_KEYS)
+        self.key = AutocastCall.latest_key = next(_KEYS)
 
     @tf.autograph.experimental.do_not_convert
     @contextlib.contextmanager
@@ -45,7 +46,7 @@ class Switch:
         if _SUSPENDED.get():
             yield
             return
-        key = (self.key, Switch.latest_key, _HELD.get())
+        key = (self.key, AutocastCall.latest_key, _FORCED.get())
         handler = calls.Handler(self._multiply, self._note, self._note_function)
         with (
             calls.handled_by(handler, key),
@@ -57,13 +58,15 @@ class Switch:
     def _multiply(self, call: Call) -> tf.Tensor:
         caller = internals.caller()
         # A product that was left in float32 stays so when a layer differentiates or vectorizes it.
-        if self.key in _HELD.get() or caller.is_transformation:
-            return call.run()
+        if self.key in _FORCED.get() or caller.is_transformation:
+            return calls.run(call)
         reason = self.reason
         if not reason and caller.is_numerical_routine:
             reason = "it is a step of a solver, or of an image or signal function"
-        reason = reason or products.why_wide(call, bool(internals.own_statistics(self.layer)))
-        result = call.run() if reason else products.multiply(tf.as_dtype(self.dtype), call)
+        reason = reason or products.reason_for_float32(
+            call, bool(internals.own_statistics(self.layer))
+        )
+        result = calls.run(call) if reason else products.multiply(tf.as_dtype(self.dtype), call)
         dtype = backward = "float32" if reason else self.dtype
         if not reason and products.has_wide_gradient(call):
             backward = f"{dtype} and float32"
@@ -73,9 +76,9 @@ class Switch:
         return result
 
     def _note(self, op_type: str, operands: Sequence[tf.Tensor]) -> None:
-        if self.key in _HELD.get() or (caller := internals.caller()).is_transformation:
+        if self.key in _FORCED.get() or (caller := internals.caller()).is_transformation:
             return
-        self._add(_as_it_is(op_type, operands, self.reason), caller)
+        self._add(_unchanged_product(op_type, operands, self.reason), caller)
 
     def _note_function(self, graph: tf.Graph, is_frozen: bool) -> None:
         caller = internals.caller()
@@ -84,7 +87,9 @@ class Switch:
         reason = self.reason or "it is in a function that was loaded or traced before"
         for number, (op_type, operands) in enumerate(calls.products_in(graph)):
             place = caller.place_in_loop and (caller.place_in_loop, number)
-            self._add(_as_it_is(op_type, operands, reason), caller._replace(place_in_loop=place))
+            self._add(
+                _unchanged_product(op_type, operands, reason), caller._replace(place_in_loop=place)
+            )
 
     def _add(self, product: Product, caller: internals.Caller) -> None:
         if caller.has_custom_gradient:
@@ -92,7 +97,7 @@ class Switch:
         self.log.add(product, caller.place_in_loop)
 
 
-def _as_it_is(op_type: str, operands: Sequence[tf.Tensor], reason: str) -> Product:
+def _unchanged_product(op_type: str, operands: Sequence[tf.Tensor], reason: str) -> Product:
     """A product that `autocast` cannot change. Without a `reason`, its op or its type is why."""
     dtype = next((t.dtype for t in operands if t.dtype != tf.variant), tf.float32)
     cause = "its operands are not float32"
@@ -106,8 +111,8 @@ def _as_it_is(op_type: str, operands: Sequence[tf.Tensor], reason: str) -> Produ
     )
 
 
-class _Method:
-    """Stands in for a method of one layer, and runs it under the layer's current switch."""
+class _WrappedMethod:
+    """Stands in for a method of one layer, and runs it under the layer's current setting."""
 
     def __init__(self, layer: keras.Layer, method: Callable[..., Any]) -> None:
         functools.update_wrapper(self, method, updated=())
@@ -117,49 +122,49 @@ class _Method:
         return getattr(vars(self).get("method"), name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # AutoGraph converts this function, and through it the method, where it would the method.
-        with vars(self.layer)[_SWITCH].applied():
+        # Do not add `do_not_convert`: AutoGraph reaches the method through this function.
+        with vars(self.layer)[_ATTRIBUTE].applied():
             return self.method(*args, **kwargs)
 
 
-def _of(layer: keras.Layer) -> Switch | None:
-    switch: Switch | None = vars(layer).get(_SWITCH)
-    return switch
+def _of(layer: keras.Layer) -> AutocastCall | None:
+    setting: AutocastCall | None = vars(layer).get(_ATTRIBUTE)
+    return setting
 
 
 def products_of(layer: keras.Layer) -> list[Product]:
-    """The products that it ran itself, or through layers that it made since `turn`."""
-    return list(switch.log.products) if (switch := _of(layer)) else []
+    """The products that it ran itself, or through layers that it made since `set_dtype`."""
+    return list(setting.log.products) if (setting := _of(layer)) else []
 
 
 def is_on(model: keras.Layer) -> bool:
-    switches = filter(None, map(_of, internals.all_layers(model)))
-    return any(switch.dtype != "float32" for switch in switches)
+    settings = filter(None, map(_of, internals.all_layers(model)))
+    return any(setting.dtype != "float32" for setting in settings)
 
 
-def covers(variables: Iterable[Any]) -> bool:
+def any_under_autocast(variables: Iterable[Any]) -> bool:
     """Whether any of `variables` is a weight of a model that runs under `autocast`."""
     known = {id(weight.value) for model in _MODELS if is_on(model) for weight in model.weights}
     return any(id(floats.backend_value(variable)) in known for variable in variables)
 
 
-def turn(model: keras.Layer, dtype: str, kept: Mapping[keras.Layer, str]) -> None:
+def set_dtype(model: keras.Layer, dtype: str, kept: Mapping[keras.Layer, str]) -> None:
     """Sets `model` to `dtype`, but for the layers in `kept`, which maps to the reason."""
     _MODELS.add(model)
     reasons = {part: why for layer, why in kept.items() for part in internals.all_layers(layer)}
     for layer in internals.all_layers(model):
         reason = "autocast is off" if dtype == "float32" else reasons.get(layer, "")
-        vars(layer)[_SWITCH] = Switch(layer, dtype, reason)
+        vars(layer)[_ATTRIBUTE] = AutocastCall(layer, dtype, reason)
         for name in _METHODS:
-            if not isinstance(method := getattr(layer, name), _Method):
-                vars(layer)[name] = _Method(layer, method)
+            if not isinstance(method := getattr(layer, name), _WrappedMethod):
+                vars(layer)[name] = _WrappedMethod(layer, method)
     for holder in _models_that_run(model):
         for name in _FUNCTIONS:
             setattr(holder, name, None)
 
 
 def _models_that_run(model: keras.Layer) -> list[keras.Model]:
-    """Those in `model`, and those under `autocast` that share a layer with it."""
+    """The models inside `model`, and those under `autocast` that share a layer with it."""
     layers = set(internals.all_layers(model))
     holders = (other for other in _MODELS if not layers.isdisjoint(internals.all_layers(other)))
     return [holder for holder in (*layers, *holders) if isinstance(holder, keras.Model)]
@@ -167,8 +172,8 @@ def _models_that_run(model: keras.Layer) -> list[keras.Model]:
 
 @contextlib.contextmanager
 def undone_on_error(model: keras.Layer) -> Iterator[None]:
-    """Takes back each `turn` of `model` in a block that raises."""
-    names, was_known = (_SWITCH, *_METHODS, *_FUNCTIONS), model in _MODELS
+    """Takes back each `set_dtype` of `model` in a block that raises."""
+    names, was_known = (_ATTRIBUTE, *_METHODS, *_FUNCTIONS), model in _MODELS
     layers = {*internals.all_layers(model), *_models_that_run(model)}
     before = {x: {name: vars(x)[name] for name in names if name in vars(x)} for x in layers}
     try:
@@ -184,22 +189,13 @@ def undone_on_error(model: keras.Layer) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _set(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-@contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Lets every model run as it would without `autocast`, in this thread."""
-    with _set(_SUSPENDED, True), internals.traced_as("suspended"):
+    with scopes.assigned(_SUSPENDED, True), internals.traced_as("suspended"):
         yield
 
 
-def holding(layers: Iterable[keras.Layer]) -> contextlib.AbstractContextManager[None]:
-    """Holds some layers in float32, in this thread."""
-    switches = (_of(part) for layer in layers for part in internals.all_layers(layer))
-    return _set(_HELD, frozenset(switch.key for switch in switches if switch))
+def forced_to_float32(layers: Iterable[keras.Layer]) -> contextlib.AbstractContextManager[None]:
+    """Has some layers, and those in them, compute in float32 in this thread."""
+    settings = (_of(part) for layer in layers for part in internals.all_layers(layer))
+    return scopes.assigned(_FORCED, frozenset(setting.key for setting in settings if setting))

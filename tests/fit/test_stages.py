@@ -6,8 +6,9 @@ import tensorflow as tf
 from keras import layers
 
 from tests import models, tools
-from tf_mixed import internals, stages
-from tf_mixed.backward import linearity
+from tf_mixed import internals
+from tf_mixed.fit import stages
+from tf_mixed.graph import walk
 
 
 def traced_step(model, x):
@@ -75,7 +76,7 @@ def test_no_length_that_the_data_decides_passes_between_programs():
     model = keras.Sequential([keras.Input((3,)), dense(), Positive(), dense(), dense()])
     first, *later = programs(in_stages(model, tf.TensorSpec([16, 3])))
     assert all(tensor.shape.is_fully_defined() for op in later for tensor in op.inputs)
-    assert later and "Where" in {op.type for op in linearity.nested_ops([first])}
+    assert later and "Where" in {op.type for op in walk.nested_ops([first])}
 
 
 def test_only_a_product_s_result_is_kept_for_its_activation():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_mixed.casting.calls import Call
+from tf_mixed.graph.call import Call
 
 Labels = Sequence[Hashable]
 
@@ -61,6 +61,14 @@ def terms(call: Call, axes: Axes) -> int | None:
         lengths = [of_first[a] if n is None else n for a, n in zip(labels, lengths, strict=True)]
     count: int | None = tf.TensorShape(lengths).num_elements()
     return count
+
+
+def terms_when_run(call: Call) -> tf.Tensor:
+    """As `terms`, from the shapes at run time. For what `of` cannot label, it is an upper bound."""
+    if (axes := of(call)) is None:
+        return tf.size(call.operands[1])
+    shape = tf.shape(call.operands[1])
+    return tf.reduce_prod([1, *(shape[axis] for axis in axes.summed(1))])
 
 
 def _of_matmul(call: Call, ranks: list[int]) -> Axes:

@@ -1,0 +1,119 @@
+"""Restores what a skipped step wrote: batch-norm statistics, other layers' state, and metrics.
+
+The optimizer has left the weights and its own state alone. Seeds and scales move on, so that the
+next step does not fail in the same way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_mixed import finite, internals, xla
+
+Step = Callable[[Any], Any]  # from a batch to its logs
+
+
+class Skips(NamedTuple):
+    """How to tell that a step was skipped."""
+
+    counters: Sequence[keras.Variable]  # one of them rises
+    # With Horovod's `backward_passes_per_step`, a counter rises only at the end of a window.
+    are_counted_late: bool = False
+
+
+class Snapshot:
+    """The present values of some variables. Taking it copies nothing until they are written."""
+
+    def __init__(self, variables: Sequence[tf.Variable]) -> None:
+        self.values = {id(variable): tf.identity(variable) for variable in variables}
+
+    def restore_if(self, condition: tf.Tensor, variables: Sequence[tf.Variable]) -> None:
+        """A variable that was created after the snapshot becomes zero."""
+        pairs = [
+            (v, self.values[id(v)] if id(v) in self.values else tf.zeros_like(v)) for v in variables
+        ]
+
+        # Select rather than branch: a conditional would make the host wait for the device.
+        def select() -> None:
+            for variable, value in pairs:
+                variable.assign(tf.where(condition, value, variable))
+
+        is_on_one_device = len({variable.device for variable in variables}) == 1
+        if is_on_one_device and not tf.executing_eagerly() and xla.is_worth_compiling(variables):
+            xla.run_compiled_if_possible(select)
+        else:
+            select()
+
+
+def around(step: Step, model: keras.Model, skips: Skips) -> Step:
+    """`step` with a rollback. Unless the model runs eagerly, that is a `tf.function`."""
+
+    def rolled_back(batch: Any) -> Any:
+        run = _with_variables_created(step, model, batch)
+        snapshot = Snapshot([*_statistics(model), *_per_replica(model, model.metrics_variables)])
+        skipped_before = _total(model, skips.counters)
+        logs = run()
+        is_skipped = _total(model, skips.counters) > skipped_before
+
+        # An eager step may create more variables. Metrics begin at zero, but statistics may not.
+        variables = [v for v in _statistics(model) if id(v) in snapshot.values]
+        variables += _per_replica(model, model.metrics_variables)
+        if skips.are_counted_late:
+            is_skipped |= finite.all_finite(snapshot.values) & ~finite.all_finite(variables)
+        unrestored = model.get_metrics_result()
+        snapshot.restore_if(is_skipped, variables)
+        if not isinstance(logs, dict):
+            return logs
+        restored = model.get_metrics_result()
+        names = [name for name in logs if name in restored]
+        return logs | {n: _restored_log(logs[n], unrestored[n], restored[n]) for n in names}
+
+    if model.run_eagerly:
+        return rolled_back
+    function: Step = tf.function(rolled_back, autograph=False, reduce_retracing=True)
+    return function
+
+
+def _with_variables_created(step: Step, model: keras.Model, batch: Any) -> Callable[[], Any]:
+    """The step on `batch`. The first one creates variables, which the snapshot must include."""
+    if not tf.executing_eagerly():
+        traced: Callable[[], Any] = tf.function(
+            lambda: step(batch), autograph=False
+        ).get_concrete_function()
+        return traced
+    if not model.built:
+        local = model.distribute_strategy.experimental_local_results(batch)[0]
+        # A dataset carries a None as an `Optional`.
+        plain = keras.tree.map_structure(
+            lambda item: None if isinstance(item, tf.experimental.Optional) else item, local
+        )
+        internals.build_symbolically(model, plain)
+    return lambda: step(batch)
+
+
+def _statistics(model: keras.Model) -> list[tf.Variable]:
+    layers = [layer for layer in internals.all_layers(model) if layer.trainable]
+    return _per_replica(model, [v for layer in layers for v in internals.own_statistics(layer)])
+
+
+def _per_replica(model: keras.Model, variables: Sequence[keras.Variable]) -> list[tf.Variable]:
+    """Each replica's own copy of each variable. Assigning to those needs no allreduce."""
+    copies_of = model.distribute_strategy.experimental_local_results
+    return [copy for variable in variables for copy in copies_of(variable.value)]
+
+
+def _total(model: keras.Model, counters: Sequence[keras.Variable]) -> tf.Tensor:
+    return tf.add_n([tf.identity(_per_replica(model, [counter])[0]) for counter in counters])
+
+
+def _restored_log(log: Any, unrestored: Any, restored: Any) -> Any:
+    """`restored` if the log is the metric's value. A custom step may log a value of its own."""
+    log = tf.convert_to_tensor(log)
+    if not log.dtype.is_floating or log.shape != tf.convert_to_tensor(restored).shape:
+        return log
+    unrestored, restored = tf.cast(unrestored, log.dtype), tf.cast(restored, log.dtype)
+    return tf.where(tf.equal(log, unrestored) | tf.math.is_nan(unrestored), restored, log)

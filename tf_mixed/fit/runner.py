@@ -1,0 +1,155 @@
+"""The only wrapper of `model.train_function`, and the only loop over steps.
+
+Its clients are callbacks that need more than Keras's events: to see a step's batch, to end an
+epoch, or to add logs that all other callbacks see. The runner acts around Keras's traced step, so
+no client has that traced again.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_mixed.fit import rollback
+
+TrainFunction = Callable[[Iterator[Any]], Any]  # runs `steps_per_execution` steps, returns logs
+
+
+def _nothing(*_: Any) -> None:
+    pass
+
+
+@dataclass
+class Client:
+    """What a callback asks of the runner during one `fit`, in the order in which it happens.
+
+    Every client gets each event before any gets the next, so their own order does not matter.
+    """
+
+    batches_to_drop: Callable[[], int] = lambda: 0  # an earlier `fit` has trained on them
+    needs_batches: Callable[[], bool] = lambda: False  # in `after_steps`, for the next steps
+    # Reads the data in the runner's place, and returns None to end the epoch. One client at most.
+    next_batch: Callable[[Iterator[Any]], Any] | None = None
+    before_steps: Callable[[], None] = _nothing
+    rolls_back: rollback.Skips | None = None  # the steps that are to leave no trace
+    after_steps: Callable[[int, Any], None] = _nothing  # gets their number, and the batch or None
+    logs: Callable[[bool], dict[str, float]] = lambda is_epoch_end: {}
+    trained_nothing: Callable[[], bool] = lambda: False  # is asked when an epoch ends
+    after_callbacks: Callable[[], None] = _nothing  # follows every `on_train_end`
+
+
+class Runner:
+    """Stands in for one model's train function. `hooks.py` adds and removes its clients.
+
+    Attributes:
+        is_split: Whether `function` leaves XLA for its collectives.
+        missing_vote_warning: Is issued if a dataset is trained on and no client has `next_batch`.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self.clients: list[Client] = []
+        self.is_split, self.missing_vote_warning = False, ""
+        self._step_logs: Any = None  # as the last step returned them
+        self._logs: dict[str, Any] | None = None  # with those of the clients
+        self.wrap(model.train_function)
+
+    def wrap(self, function: TrainFunction) -> None:
+        self.function = function
+        # These two are traced once, and serve every later `fit`.
+        self._rolled_back_step: Any = None
+        self._graph_loop = tf.function(self._loop_in_graph, autograph=False, reduce_retracing=True)
+
+    def __call__(self, iterator: Iterator[Any]) -> Any:
+        model, clients = self.model, self.clients
+        is_dataset = isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator)
+        next_batch = next((client.next_batch for client in clients if client.next_batch), None)
+        if self.missing_vote_warning and is_dataset and not next_batch:
+            warning, self.missing_vote_warning = self.missing_vote_warning, ""
+            warnings.warn(warning, stacklevel=2)
+        if not clients:
+            return self.function(iterator)
+
+        count = model.steps_per_execution
+        dropped = min(count, max(client.batches_to_drop() for client in clients))
+        for _ in range(dropped):
+            next(iterator)
+        shows_batches = any(client.needs_batches() for client in clients)
+        loops_in_graph = count > 1 and is_dataset and not model.run_eagerly
+        rolls_back = any(client.rolls_back for client in clients)
+        if dropped == count:
+            self._step_logs = None
+        elif next_batch or dropped or shows_batches or (rolls_back and not loops_in_graph):
+            self._loop_in_python(iterator, next_batch, count - dropped, shows_batches)
+        elif rolls_back:
+            self._run(lambda: self._graph_loop(next(iterator), iterator), count)
+        else:
+            self._run(lambda: self.function(iterator), count)
+        self._logs = {**(self._step_logs or {}), **self._client_logs(is_epoch_end=False)}
+        return self._logs
+
+    def _run(self, steps: Callable[[], Any], count: int, batch: Any = None) -> None:
+        for client in self.clients:
+            client.before_steps()
+        self._step_logs = steps()
+        for client in self.clients:
+            client.after_steps(count, batch)
+
+    def _loop_in_python(
+        self, iterator: Iterator[Any], next_batch: Any, count: int, shows_batches: bool
+    ) -> None:
+        for done in range(count):
+            batch = next_batch(iterator) if next_batch else next(iterator, None)
+            if batch is None and not done:
+                raise StopIteration  # as Keras's own function does at the end of the data
+            if batch is None:
+                break
+            self._run(functools.partial(self._step(), batch), 1, batch if shows_batches else None)
+            if self.model.stop_training:
+                break
+
+    def _loop_in_graph(self, first: Any, iterator: Any) -> Any:
+        """Like Keras's own loop, which has no place for a rollback between its steps."""
+        count = self.model.steps_per_execution
+        step = self._step().get_concrete_function(iterator.element_spec)
+
+        def body(done: tf.Tensor, logs: Any) -> Any:
+            batch = iterator.get_next_as_optional()
+            return tf.cond(
+                batch.has_value(),
+                lambda: (done + 1, step(batch.get_value())),
+                lambda: (tf.constant(count), logs),
+            )
+
+        start = (tf.constant(1), step(first))
+        return tf.while_loop(lambda done, _: done < count, body, start, parallel_iterations=1)[1]
+
+    def _step(self) -> Any:
+        """The function that takes one step on a batch, with a rollback if a client wants one."""
+
+        def plain(batch: Any) -> Any:
+            return self.function(iter([batch]))
+
+        skips = next((client.rolls_back for client in self.clients if client.rolls_back), None)
+        if skips and self._rolled_back_step is None:
+            self._rolled_back_step = rollback.around(plain, self.model, skips)
+        return self._rolled_back_step if skips else plain
+
+    def _client_logs(self, is_epoch_end: bool) -> dict[str, float]:
+        each = (client.logs(is_epoch_end) for client in self.clients)
+        return {name: value for logs in each for name, value in logs.items()}
+
+    def epoch_logs(self, logs: Any, original: Callable[[Any], Any]) -> Any:
+        """An epoch's logs, from those of its last step. `original` is Keras's way to get them."""
+        if logs is not self._logs:  # they are those of `evaluate`
+            return original(logs)
+        logs = original(self._step_logs or {})
+        if any(client.trained_nothing() for client in self.clients):
+            logs = dict.fromkeys(logs, float("nan"))  # an empty mean is 0, the best loss ever
+        return {**logs, **self._client_logs(is_epoch_end=True)}

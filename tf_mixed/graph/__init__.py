@@ -1,0 +1,1 @@
+"""What `backward/`, `casting/` and `fit/` all know about TensorFlow's ops and graphs."""

@@ -1,0 +1,101 @@
+"""The callback that holds the ranks' votes. Every `fit` of a distributed optimizer has one."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import keras
+
+from tf_mixed.fit import hooks
+from tf_mixed.horovod.group import groups_of
+from tf_mixed.horovod.sharing import WeightChecker
+from tf_mixed.horovod.team import Team
+from tf_mixed.horovod.vote import Voter
+
+CHECK_EVERY = 100
+
+
+class LockstepCallback(keras.callbacks.Callback):
+    """Ends an epoch or the run on all ranks when one of them does, and compares their weights."""
+
+    broadcasts = False
+    _voter: Voter | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.root_rank = 0
+        self.check_every: int | None = CHECK_EVERY
+        self.team = Team()
+        self.local_variables: list[Any] = []
+
+    def before_first_step(self, batch: Any) -> None:
+        """Is called once in each `fit`. The batch is None if that ends without a step."""
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model, self._voter, self._has_begun = self.model, None, False
+        # The optimizer's ranks vote. The broadcast may reach more ranks than those.
+        teams = [group.exchange.team for group in groups_of(model)]
+        team = next((t for t in teams if t.is_global), teams[0]) if teams else self.team
+        if not (team.is_shared or (self.broadcasts and self.team.is_shared)):
+            return
+        checker = WeightChecker(model, team, self.local_variables, is_strict=self.broadcasts)
+        check, end = (functools.partial(f, checker) for f in (self._check_if_due, self._end))
+        self._voter = Voter(model, team, self._begin, check, end)
+        hooks.split_train_function(model)  # a tape may hold collectives that no optimizer knows of
+        hooks.attach(model, self._voter)
+
+    def _begin(self, batch: Any) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self.before_first_step(batch)
+
+    def _check_if_due(self, checker: WeightChecker, steps: int, is_epoch_end: bool) -> None:
+        # Unless this callback broadcasts, another may do that after the first step.
+        follows_broadcast = steps == 1 and self.broadcasts
+        if self.check_every and (is_epoch_end or follows_broadcast or not steps % self.check_every):
+            checker.check()
+
+    def _end(self, checker: WeightChecker) -> None:
+        self._begin(None)
+        checker.make_equal(self.root_rank)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._voter:
+            self._voter.begin_epoch(epoch)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._voter:
+            self._voter.end_epoch()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.on_test_begin()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        voter, self._voter = self._voter, None
+        if voter:
+            voter.leave_fit()
+        hooks.detach_all(self.model)
+
+
+def _prepare_train_function(model: keras.Model) -> None:
+    for index, group in enumerate(groups := groups_of(model)):
+        group.index_in_model = index
+    if any(group.needs_split for group in groups):
+        hooks.split_train_function(model)
+        hooks.runner_of(model).missing_vote_warning = (
+            "tf_mixed could not attach to this training loop, which is not `keras.Model.fit`. So "
+            "the ranks will hang if one runs out of data or stops early. Call `super().fit`, or "
+            "give every rank `hvd.callbacks.BroadcastGlobalVariablesCallback(0)`."
+        )
+
+
+def _add_to_fit(callbacks: keras.callbacks.CallbackList) -> None:
+    has_one = any(isinstance(callback, LockstepCallback) for callback in callbacks.callbacks)
+    if not has_one and any(group.needs_split for group in groups_of(callbacks.model)):
+        callbacks.callbacks.insert(0, callback := LockstepCallback())
+        callback.set_model(callbacks.model)
+
+
+hooks.AFTER_TRAIN_FUNCTION.append(_prepare_train_function)
+hooks.BEFORE_CALLBACKS.append(_add_to_fit)
