@@ -144,7 +144,7 @@ def _may_be_a_shape(tensor: tf.Tensor) -> bool:
 def _recomputable(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
     """The ops that a later stage computes again, since their inputs are no larger than they are.
 
-    Otherwise each step within a normalization or an activation would be stored for the backward pass.
+    Otherwise the backward pass would need each step of a normalization or an activation stored.
     """
     starts: dict[tf.Operation, set[Any]] = {}  # the large tensors that each is computed from
     confined = _confined_tensors(ops)

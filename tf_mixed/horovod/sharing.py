@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import horovod.tensorflow as raw
@@ -84,29 +85,35 @@ def assert_in_sync(variables: Sequence[Any], process_set: Any = raw.global_proce
         raise RuntimeError(f"The ranks no longer hold the same weights: {found}. {USUAL_CAUSES}")
 
 
+@dataclass
 class WeightChecker:
     """Checks during one `fit` that the ranks hold the same weights, and sees that they end so."""
 
-    def __init__(
-        self, model: keras.Model, team: Team, local: Sequence[Any], is_strict: bool
-    ) -> None:
-        """`is_strict` says that a broadcast made the ranks equal. Otherwise it only warns."""
-        self._model, self._team, self._local, self._is_strict = model, team, local, is_strict
-        self._sums: np.ndarray | None = None  # at the last check that passed
-        self._has_diverged = False
+    model: keras.Model
+    team: Team
+    local_variables: Sequence[Any]
+    every: int | None  # the steps between checks. None turns them off, as does a failed one.
+    root: int
+    follows_broadcast: bool  # if so, a difference raises, and otherwise it only warns
+    _sums: np.ndarray | None = None  # at the last check that passed
 
     def _shared(self, variables: Sequence[Any]) -> list[Any]:
-        return shared(variables, internals.optimizers_of(self._model), self._local)
+        return shared(variables, internals.optimizers_of(self.model), self.local_variables)
+
+    def check_if_due(self, steps: int) -> None:
+        # Without our broadcast, a callback of the user's may broadcast after the first step.
+        if (steps == 1 and self.follows_broadcast) or (self.every and steps % self.every == 0):
+            self.check()
 
     def check(self) -> None:
-        if self._has_diverged:
+        if not self.every:
             return
-        variables = self._shared(self._model.trainable_variables)
+        variables = self._shared(self.model.trainable_variables)
         self._sums = checksums(variables)
-        if not (found := difference(variables, self._sums, self._team)):
+        if not (found := difference(variables, self._sums, self.team)):
             return
-        self._has_diverged, self._sums = True, None
-        if self._is_strict:
+        self.every = self._sums = None
+        if self.follows_broadcast:
             raise RuntimeError(
                 f"The ranks no longer hold the same weights: {found}. {self._likely_cause()}"
             )
@@ -118,8 +125,8 @@ class WeightChecker:
             )
 
     def _likely_cause(self) -> str:
-        members = [m for o in internals.optimizers_of(self._model) for m in internals.members(o)]
-        rates = self._team.gather([float(m.learning_rate) for m in members], "rates")
+        members = [m for o in internals.optimizers_of(self.model) for m in internals.members(o)]
+        rates = self.team.gather([float(m.learning_rate) for m in members], "rates")
         (first, usual), *_ = rates.items()
         for rank, own in rates.items():
             if own != usual:
@@ -130,16 +137,16 @@ class WeightChecker:
                 )
         return USUAL_CAUSES
 
-    def make_equal(self, root: int) -> None:
+    def make_equal(self) -> None:
         """Follows all callbacks, since they may have set the weights on some ranks only."""
         if self._sums is None:
             return
-        variables = self._shared(self._model.trainable_variables)
-        if not difference(variables, sums := checksums(variables), self._team):
+        variables = self._shared(self.model.trainable_variables)
+        if not difference(variables, sums := checksums(variables), self.team):
             return
-        changed = self._team.gather(not np.array_equal(sums, self._sums), "changed")
-        source = root if changed.get(root) else next(rank for rank in changed if changed[rank])
-        copy_from(source, self._shared(self._model.weights), self._team)
+        changed = self.team.gather(not np.array_equal(sums, self._sums), "changed")
+        source = next(rank for rank in (self.root, *changed) if changed.get(rank))
+        copy_from(source, self._shared(self.model.weights), self.team)
         warnings.warn(
             "As `fit` ended, a callback left the ranks with different weights, so all have taken "
             f"those of rank {source}. To have `EarlyStopping` choose one epoch for all, give it to "

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tf_mixed.fit import hooks
 from tf_mixed.fit.runner import Client
+from tf_mixed.horovod.sharing import WeightChecker
 from tf_mixed.horovod.team import Team
 
 _STEP, _END_EPOCH, _STOP_TRAINING, _LEAVE_FIT = range(4)
@@ -23,29 +24,24 @@ _STEP, _END_EPOCH, _STOP_TRAINING, _LEAVE_FIT = range(4)
 class Voter(Client):
     """One rank's votes in one `fit`. It lets the runner have a batch only if all ranks have one.
 
-    Args:
-        before_first_step: Gets the first batch, once all ranks have voted to take a step.
-        after_step: Gets the number of steps so far, and whether the epoch has ended. All ranks
-            call it together, so it may call a collective.
-        after_callbacks: As for any client.
+    All ranks then call `checker` and `before_first_step` together, so those may hold collectives.
     """
 
     def __init__(
         self,
         model: keras.Model,
         team: Team,
+        checker: WeightChecker,
         before_first_step: Callable[[Any], None],
-        after_step: Callable[[int, bool], None],
-        after_callbacks: Callable[[], None],
     ) -> None:
         super().__init__(
             next_batch=self._next_batch,
             after_steps=self._count,
             trained_nothing=lambda: self._steps == self._steps_before_epoch,
-            after_callbacks=after_callbacks,
+            after_callbacks=self._finish,
         )
-        self._model, self._team = model, team
-        self._before_first_step, self._after_step = before_first_step, after_step
+        self._model, self._team, self._checker = model, team, checker
+        self._before_first_step = before_first_step
         self._steps = self._steps_before_epoch = self._epoch = 0
         self._in_epoch = self._has_voted = False
         self.has_any_left = False  # whether a rank's `fit` has ended, so that it votes no more
@@ -66,7 +62,12 @@ class Voter(Client):
 
     def _count(self, steps: int, batch: Any) -> None:
         self._steps += steps
-        self._after_step(self._steps, False)
+        self._checker.check_if_due(self._steps)
+
+    def _finish(self) -> None:
+        if self._steps == 0:
+            self._before_first_step(None)
+        self._checker.make_equal()
 
     def end_epoch(self) -> None:
         if self._in_epoch:
@@ -79,7 +80,7 @@ class Voter(Client):
     def _vote(self, sent: int) -> None:
         if self._has_voted:
             with tf.device("CPU:0"):
-                received = int(self._team.maximum(tf.constant([sent]), "vote")[0])
+                received = int(self._team.maximum(tf.constant([sent]), "vote").numpy()[0])
         else:
             self._has_voted, received = True, self._first_vote(sent)
         if received == _STEP:
@@ -94,7 +95,7 @@ class Voter(Client):
                 stacklevel=2,
             )
         if self._steps and not self.has_any_left:
-            self._after_step(self._steps, True)
+            self._checker.check()
 
     def _first_vote(self, sent: int) -> int:
         """This one gathers each rank's vote and epoch, to name the ranks that start wrongly."""

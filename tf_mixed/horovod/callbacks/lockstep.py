@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import keras
@@ -33,32 +32,18 @@ class LockstepCallback(keras.callbacks.Callback):
         """Is called once in each `fit`. The batch is None if that ends without a step."""
 
     def on_train_begin(self, logs: Any = None) -> None:
-        model, self._voter, self._has_begun = self.model, None, False
+        model, self._voter = self.model, None
         # The optimizer's ranks vote. The broadcast may reach more ranks than those.
         teams = [group.exchange.team for group in groups_of(model)]
         team = next((t for t in teams if t.is_global), teams[0]) if teams else self.team
         if not (team.is_shared or (self.broadcasts and self.team.is_shared)):
             return
-        checker = WeightChecker(model, team, self.local_variables, is_strict=self.broadcasts)
-        check, end = (functools.partial(f, checker) for f in (self._check_if_due, self._end))
-        self._voter = Voter(model, team, self._begin, check, end)
+        checker = WeightChecker(
+            model, team, self.local_variables, self.check_every, self.root_rank, self.broadcasts
+        )
+        self._voter = Voter(model, team, checker, self.before_first_step)
         hooks.split_train_function(model)  # a tape may hold collectives that no optimizer knows of
         hooks.attach(model, self._voter)
-
-    def _begin(self, batch: Any) -> None:
-        if not self._has_begun:
-            self._has_begun = True
-            self.before_first_step(batch)
-
-    def _check_if_due(self, checker: WeightChecker, steps: int, is_epoch_end: bool) -> None:
-        # Unless this callback broadcasts, another may do that after the first step.
-        follows_broadcast = steps == 1 and self.broadcasts
-        if self.check_every and (is_epoch_end or follows_broadcast or not steps % self.check_every):
-            checker.check()
-
-    def _end(self, checker: WeightChecker) -> None:
-        self._begin(None)
-        checker.make_equal(self.root_rank)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._voter:
