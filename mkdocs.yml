@@ -15,8 +15,6 @@ nav:
   - Start:
       - docs/float16.md
       - docs/choosing.md
-      - docs/migrating.md
-      - docs/doctor.md
       - notebooks/README.md
       - tutorials/README.md
   - Use:
@@ -24,7 +22,6 @@ nav:
       - docs/optimizers.md
       - docs/diagnosis.md
       - docs/horovod.md
-      - docs/elastic.md
       - docs/horovod-advanced.md
       - tutorials/slurm/README.md
       - docs/deployment.md
@@ -34,7 +31,6 @@ nav:
       - docs/method.md
       - docs/evidence.md
       - docs/performance.md
-      - docs/cluster-speed.md
       - docs/contributing.md
 
 theme: readthedocs

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from benchmarks import architectures, timing
@@ -24,8 +26,20 @@ def _wide_range() -> None:
     timing.table(["wide range", *columns], rows)
 
 
+def _paper_s_rule() -> None:
+    """On the 24 sigmoid layers, with the paper's bound on the accumulated scale and without."""
+    exact, rows = tools.fitted_gradients(models.deep_sigmoid), []
+    for exponent in (10, 60):
+        settings = {"rule": "approx_range", "max_accumulated_factor": 2.0**exponent}
+        wrap = functools.partial(tools.Adaptive, **settings)
+        run = tools.fitted_gradients(models.deep_sigmoid, wrap)
+        rows.append([f"2**{exponent}", f"{tools.worst_error(run, exact):.2%}"])
+    timing.table(["the paper's rule, max_accumulated_factor", "worst variable"], rows)
+
+
 def accuracy() -> None:
     _wide_range()
+    _paper_s_rule()
     groups = {
         "hard": hard_models.HARD,
         "ordinary": models.ORDINARY,

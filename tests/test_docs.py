@@ -64,9 +64,10 @@ def test_the_preprocessing_is_the_tutorial_s(tmp_path):
 @pytest.mark.parametrize("page", _ON_RANKS)
 def test_examples_on_two_ranks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "train.py").write_text("\n".join(examples(page)))
-    result = launch("gloo", 2, "train.py")
-    assert result.returncode == 0, result.stderr
+    for script in re.split(r"(?m)^(?=import keras$)", "\n".join(examples(page)))[1:]:
+        (tmp_path / "train.py").write_text(script)
+        result = launch("gloo", 2, "train.py")
+        assert result.returncode == 0, result.stderr
     assert page != "docs/horovod.md" or (tmp_path / "model.keras").exists()
 
 

@@ -77,7 +77,7 @@ def test_within_one_percent_where_stock_is_not(builder, xla):
 
 
 def test_the_promise_can_be_broken():
-    """The paper's rule, which starts at the scale 1, leaves a faint branch to underflow."""
+    """The paper's rule, which starts at the scale 1, leaves a tiny branch to underflow."""
     match = contest.Contest(hard_models.two_factors)
     paper = match.run(lambda inner: tools.Adaptive(inner, 1.0, rule="approx_range"), match.exact())
     assert not contest.holds(paper, match.run(tools.Stock, match.exact()))

@@ -113,7 +113,7 @@ def test_a_model_without_a_call():
     assert tools.worst_error([mixed.generator(X)], [model.generator(X)]) < 0.01
 
 
-def test_one_scale_grows_for_a_faint_loss():
+def test_one_scale_grows_for_a_tiny_loss():
     model, x = chain(X, dense("first", "tanh"))
     report = tf_mixed.diagnose(model, x, x[:, :4], loss=lambda y, p: 1e-9 * (y - p) ** 2)
     assert report.one_scale == 2.0**32 and "initial_scale=2.0**32" in report.verdict

@@ -73,7 +73,7 @@ def test_any_gain_settles_with_few_skips(gain, peak):
 
 @settings(max_examples=25)
 @given(st.integers(0, 12), st.integers(-40, 40))
-def test_where_gradients_come_out_faint_no_step_has_less_range_than_under_one_scale(gain, peak):
+def test_near_underflow_no_step_has_less_range_than_under_one_scale(gain, peak):
     levels, skips, _ = run([Batch(gain, peak, near_underflow=True)] * 12)
     one_scale = min(peak + 15, 15 - gain)
     assert skips <= 2 and min(levels) >= one_scale
@@ -97,7 +97,7 @@ def test_an_overflow_that_is_not_observed_costs_under_one_step_in_a_hundred():
         assert run([Batch(hidden_gain=hidden_gain)] * 1000)[1] < 10
 
 
-def test_doubt_does_not_become_a_habit():
+def test_steps_are_seldom_skipped_for_underflow():
     batches = [Batch(gain=i * 7 % 5, peak=10 + i / 40, near_underflow=True) for i in range(400)]
     assert run(batches)[1] <= 4
 
