@@ -51,9 +51,9 @@ def test_on_a_gpu_a_guarded_step_has_no_branch_and_xla_can_be_turned_off(is_off,
 
 
 def test_the_guard_seldom_waits_for_the_device_while_steps_are_applied(monkeypatch):
-    looks, look = [], tf_mixed.callbacks.overflow_guard._run_length_of
+    looks, look = [], tf_mixed.callbacks.overflow_guard._consecutive_skips_of
     counting = lambda optimizer: looks.append(None) or look(optimizer)  # noqa: E731
-    monkeypatch.setattr(tf_mixed.callbacks.overflow_guard, "_run_length_of", counting)
+    monkeypatch.setattr(tf_mixed.callbacks.overflow_guard, "_consecutive_skips_of", counting)
     model, x = keras.Sequential([layers.Dense(1)]), np.ones((100, 1), "float32")
     model.compile(tools.Dynamic(keras.optimizers.SGD()), "mse")
     model.fit(x, x, 1, verbose=0, callbacks=[tf_mixed.OverflowGuard()])

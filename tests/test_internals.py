@@ -416,12 +416,11 @@ def test_a_compiled_model(tmp_path):
     assert type(keras.saving.load_model(tmp_path / "a.keras").optimizer) is keras.optimizers.Adam
 
 
-def test_an_epoch_s_logs_and_the_train_function():
+def test_an_epoch_s_logs():
     model = keras.Sequential([layers.Dense(1)])
     model.compile("sgd", "mse", run_eagerly=True)
     internals.on_epoch_logs(model, lambda logs, original: {**original(logs), "more": 1})
     assert model.fit(X, X, verbose=0).history["more"] == [1]
-    assert callable(internals.train_function_of(model)) and not internals.train_function_of(None)
     internals.on_epoch_logs(model, None)
     assert list(model.fit(X, X, verbose=0).history) == ["loss"]
 

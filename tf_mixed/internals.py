@@ -556,11 +556,6 @@ def export_with(owner: Any, variables: Callable[[], Sequence[tf.Variable]]) -> N
     vars(owner)["_trackable_children"] = children
 
 
-def train_function_of(model: Any) -> Any:
-    """None if there is none. A `CallbackList` takes any object for its model."""
-    return getattr(model, "train_function", None)
-
-
 def compiled_with(model: keras.Layer, name: Literal["optimizer", "loss"]) -> Any:
     """Its optimizer or its loss, or None unless it is a compiled model."""
     return getattr(model, name, None)

@@ -30,7 +30,7 @@ class SyncBatchNormalization(internals.BatchNormalizationWithMoments):
         # A stateless scope means shape inference or a diagnosis, which a rank may run alone.
         if horovod is None or not horovod.is_initialized() or internals.in_stateless_scope():
             return None
-        if not (team := horovod.team.Team()).is_shared:
+        if not (team := horovod.team.Team()).is_distributed:
             return None
         if self._summing is None:
             self._summing = team.differentiable_sum()

@@ -100,7 +100,7 @@ def test_a_loss_that_falls_between_two_refreshes():
         assert tools.worst_error([g / factor for g in step(*batch)], match.exact()) < 0.01
 
 
-def test_a_step_in_doubt_is_skipped_once_and_spares_the_outer_scale():
+def test_a_step_that_may_have_underflowed_is_skipped_once_and_keeps_the_outer_scale():
     match = contest.Contest(lambda: hard_models.outlier(1e6))
     optimizer = tools.Adaptive(tools.Recorder())
     match.model.compile(optimizer, match.loss)

@@ -1,5 +1,7 @@
 """The runner and its hooks, with clients that only take notes."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -50,14 +52,56 @@ def test_a_client_ends_the_epoch_within_an_execution():
     assert model.optimizer.iterations == 4
 
 
-def test_a_client_s_last_event_follows_every_callback_also_beside_a_nested_list():
+def test_a_last_call_follows_every_callback_once_also_from_a_nested_list():
     model, events = compiled(run_eagerly=True), []
-    first = Attaching(after_callbacks=lambda: events.append("client"))
-    nested = keras.callbacks.CallbackList([keras.callbacks.Callback()])
-    last = keras.callbacks.LambdaCallback(on_train_end=lambda _: events.append("callback"))
-    history = fit(model, first, nested, last)
-    assert events == ["callback", "client"] and first.others == [first, nested, last, history]
+    asking = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: hooks.call_after_callbacks(lambda: events.append("last"))
+    )
+    ending = keras.callbacks.LambdaCallback(on_train_end=lambda _: events.append("callback"))
+    nested = keras.callbacks.CallbackList([asking, attaching := Attaching()])
+    reused = keras.callbacks.CallbackList([nested, ending], True, model=model)
+    for _ in range(2):
+        model.fit(X, X, verbose=0, callbacks=reused)
+    assert events == ["callback", "last"] * 2 and attaching.others == [asking, attaching]
     assert hooks.clients_of(model) == hooks.all_callbacks() == []
+
+
+def test_other_lists_leave_the_clients_alone():
+    model, steps = compiled(run_eagerly=True), []
+
+    def run_lists(*_):
+        for owner in (model, None):
+            callbacks = keras.callbacks.CallbackList(model=owner)
+            callbacks.on_train_begin()
+            callbacks.on_train_end()
+
+    counting = Attaching(after_steps=lambda count, _: steps.append(count))
+    fit(model, counting, keras.callbacks.LambdaCallback(on_train_batch_end=run_lists))
+    assert sum(steps) == len(X)
+
+
+@pytest.mark.parametrize("keeps_optimizer", [True, False])
+def test_a_compile_during_fit_keeps_a_client_or_warns(keeps_optimizer):
+    model, steps = compiled(run_eagerly=True), []
+
+    def recompile(batch, logs):
+        if batch == 1:
+            model.compile(model.optimizer if keeps_optimizer else "sgd", "mse", run_eagerly=True)
+            model.make_train_function()
+
+    counting = Attaching(after_steps=lambda *_: steps.append(1), optimizers=[model.optimizer])
+    with contextlib.nullcontext() if keeps_optimizer else pytest.warns(match="another optimizer"):
+        fit(model, counting, keras.callbacks.LambdaCallback(on_train_batch_end=recompile))
+    assert sum(steps) == (len(X) if keeps_optimizer else 2)
+
+
+def test_a_custom_loop_needs_no_train_function_and_may_fail():
+    model, steps = compiled(run_eagerly=True), []
+    for _ in range(2):  # neither run ends
+        counting = Attaching(after_steps=lambda *_: steps.append(1))
+        keras.callbacks.CallbackList([counting], True, model=model).on_train_begin()
+        model.train_on_batch(X, X)
+    assert sum(steps) == 2
 
 
 def test_an_exception_detaches_the_clients():
@@ -70,7 +114,7 @@ def test_an_exception_detaches_the_clients():
 
 def test_only_a_fit_gets_added_callbacks(monkeypatch):
     model, lists = compiled(run_eagerly=True), []
-    monkeypatch.setattr(hooks, "BEFORE_CALLBACKS", [lists.append])
+    monkeypatch.setattr(hooks, "BEFORE_CALLBACKS", [lambda _, found: lists.append(found)])
     keras.callbacks.CallbackList(model=model).on_train_begin()
     assert not lists
     history = fit(model)

@@ -22,6 +22,7 @@ from tests.horovod.common import (
     scenario,
     sgd,
 )
+from tf_mixed.fit import hooks
 
 
 def compiled(kind="functional", seed=None, **how):
@@ -216,4 +217,41 @@ def loops_of_the_user_s_own(folder):
         model.fit(batches(1), shuffle=False, verbose=0, callbacks=[failing])
     model.train_on_batch(x, y)
     assert model.optimizer.iterations.numpy() == 5
+    assert_identical(model)
+
+
+@scenario
+def the_vote_outlives_a_compile_on_one_rank(folder):
+    model = compiled()
+
+    def recompile(epoch, logs):
+        model.compile(model.optimizer, "mse", jit_compile=False)
+        model.make_train_function()
+
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=recompile)] * (hvd.rank() == 0)
+    broadcast = keras.callbacks.CallbackList([hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+    with warns_on(range(1, hvd.size()), "ran out of data"):
+        dataset = batches(2 + hvd.rank())
+        model.fit(dataset, epochs=2, shuffle=False, verbose=0, callbacks=[broadcast, *callbacks])
+    assert model.optimizer.iterations.numpy() == 4
+    assert_identical(model)
+
+
+@scenario
+def a_tape_s_second_fit_is_like_its_first(folder):
+    class Taped(keras.Sequential):
+        def train_step(self, batch):
+            with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+                loss = self.optimizer.scale_loss(self.compute_loss(*batch, self(batch[0])))
+            weights = self.trainable_weights
+            self.optimizer.apply(tape.gradient(loss, weights), weights)
+            return {}
+
+    model = Taped([keras.Input((3,)), layers.Dense(1, kernel_initializer="ones")])
+    model.compile(tools.Dynamic(sgd(), 8.0), "mse", jit_compile=False)
+    model.fit(batches(1), shuffle=False, verbose=0)
+    clients = []  # a rank that joins later would have no voter, and the others must not wait for it
+    asking = keras.callbacks.LambdaCallback(lambda *_: clients.extend(hooks.clients_of(model)))
+    model.fit(batches(1), shuffle=False, verbose=0, callbacks=[asking])
+    assert not clients
     assert_identical(model)

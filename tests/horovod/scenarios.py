@@ -291,7 +291,7 @@ def learning_rates_and_metrics(folder):
 
     velocity = model.optimizer.momentums[0].numpy()
     decay._adjust(4)
-    decay._commit()
+    decay._correct_momentum()
     assert velocity.any()
     tools.assert_close(model.optimizer.momentums[0].numpy(), velocity / 4, rtol=1e-6)
 

@@ -59,11 +59,11 @@ class _Emitter:
     def run(self, inputs: Sequence[Scaled]) -> tf.Tensor:
         self.values.update(zip(self.plan.body.inputs, inputs, strict=True))
         for value in self.plan.body.inputs:
-            self._arrive(value)
+            self._after_value(value)
         for node in self.plan.body.nodes:
             self._visit(node)
             for value in node.outputs:
-                self._arrive(value)
+                self._after_value(value)
         return self.log.table()
 
     def current(self, value: Value) -> Scaled:
@@ -87,23 +87,23 @@ class _Emitter:
             if output.tensor is not value.tensor or output.hint is not None:
                 self.values[value] = output
 
-    def _arrive(self, value: Value) -> None:
-        if value in self.plan.products:
-            self.log.product(self.plan.products[value], self.current(value).tensor)
-        if value in self.plan.after:
-            self.values[value] = self._site(self.plan.after[value], value)
+    def _after_value(self, value: Value) -> None:
+        if value in self.plan.measured_products:
+            self.log.product(self.plan.measured_products[value], self.current(value).tensor)
+        if value in self.plan.site_after:
+            self.values[value] = self._site(self.plan.site_after[value], value)
             del self.widened[value]  # all consumers read the stored tensor
         if value in self.plan.shared:
             scale = self.log.scale_of(self.plan.shared[value])
             narrow = casts.narrowed(self._wide(value), scale)
             self.values[value] = self.current(value)._replace(tensor=narrow, scale=scale)
             del self.widened[value]
-        if value in self.plan.sums:
-            self.log.sum(self.plan.sums[value], self._wide(value))
-        if value in self.plan.sized:
+        if value in self.plan.measured_sums:
+            self.log.sum(self.plan.measured_sums[value], self._wide(value))
+        if value in self.plan.measured_at_outer_scale:
             self.log.size(self._wide(value))
-        if value in self.plan.ends:
-            self.log.end(self.plan.ends[value], self._wide(value))
+        if value in self.plan.measured_outputs:
+            self.log.end(self.plan.measured_outputs[value], self._wide(value))
 
     def _site(self, site: Site, value: Value, product: Product | None = None) -> Scaled:
         wide, hint = self._wide(value), self.current(value).hint
@@ -127,11 +127,11 @@ class _Emitter:
             self.current(value).tensor if i in node.positions else self._as_given(value)
             for i, value in enumerate(node.inputs)
         ]
-        if node in self.plan.before:
+        if node in self.plan.site_before:
             call = dataclasses.replace(Call.of(node.op), inputs=inputs)
             (other,) = set(call.positions) - {position}
             product = Product(inputs[other], axes.terms_when_run(call))
-            gradient = self._site(self.plan.before[node], node.inputs[position], product)
+            gradient = self._site(self.plan.site_before[node], node.inputs[position], product)
             inputs[position] = gradient.tensor
         return [gradient._replace(tensor=tensor) for tensor in self._copy(node, inputs)]
 
@@ -197,19 +197,21 @@ class _Emitter:
             inner = _Emitter(plan, self.chooser, self.wide_lists)
             table = inner.run([Scaled(tensor, None, hint) for tensor in tensors])
             pairs = zip(plan.body.outputs, node.outputs, strict=False)
-            return [inner._crossing(value, like) for value, like in pairs], table
+            return [inner._at_block_boundary(value, template) for value, template in pairs], table
 
         in_loop = node.op.type in op_types.LOOPS
-        likes = node.outputs if in_loop else node.inputs
-        inputs = [self._crossing(*pair) for pair in zip(node.inputs, likes, strict=True)]
+        templates = node.outputs if in_loop else node.inputs
+        inputs = [
+            self._at_block_boundary(*pair) for pair in zip(node.inputs, templates, strict=True)
+        ]
         outputs, table = blocks.emit(node, self.plan.blocks[node], inputs, run)
         self.log.block(table)
         pairs = zip(outputs, node.outputs, strict=True)
         return [Scaled(tensor, None, hint if v.is_gradient else None) for tensor, v in pairs]
 
-    def _crossing(self, value: Value, like: Value) -> tf.Tensor:
-        """`value` as it enters or leaves a block, where it stands for `like`."""
-        return self._wide(value, like.tensor) if like.is_gradient else self._as_given(value)
+    def _at_block_boundary(self, value: Value, template: Value) -> tf.Tensor:
+        """`value` as it enters or leaves a block, where it stands for `template`."""
+        return self._wide(value, template.tensor) if template.is_gradient else self._as_given(value)
 
     def _copy(
         self, node: Node, inputs: Sequence[tf.Tensor], widened: bool = False
@@ -222,10 +224,10 @@ class _Emitter:
         self.copies[node] = copy = internals.copy_op(node.op, inputs, controls, widened)
         return list(copy.outputs)
 
-    def _wide(self, value: Value, *likes: tf.Tensor) -> tf.Tensor:
+    def _wide(self, value: Value, *templates: tf.Tensor) -> tf.Tensor:
         if value not in self.widened:
             tensor, scale, _ = self.current(value)
-            alike = [value.tensor, tensor, *likes]
+            alike = [value.tensor, tensor, *templates]
             if value.is_gradient:
                 tensor = casts.widened(
                     tensor, None if scale is None else self._inverse(scale.ref())

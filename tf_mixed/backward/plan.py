@@ -51,16 +51,16 @@ class Plan:
     body: Body
     measures_all: bool  # the output of every product is measured, so no blame needs a guess
     sites: list[Site] = field(default_factory=list)
-    after: dict[Value, Site] = field(default_factory=dict)
-    before: dict[Node, Site] = field(default_factory=dict)  # the paper's, for one product alone
+    site_after: dict[Value, Site] = field(default_factory=dict)
+    # Only under "approx_range": a site that serves this one product.
+    site_before: dict[Node, Site] = field(default_factory=dict)
     shared: dict[Value, int] = field(default_factory=dict)  # narrowed at an earlier site's scale
     narrow: set[Node] = field(default_factory=set)  # the nodes that run on a narrow gradient
-    # The outputs of products whose size is measured, each with its site.
-    products: dict[Value, int] = field(default_factory=dict)
-    ends: dict[Value, Origin] = field(default_factory=dict)  # wide results, measured too
-    sums: dict[Value, int] = field(default_factory=dict)  # those that stand in for a product
+    measured_products: dict[Value, int] = field(default_factory=dict)  # each with its site
+    measured_outputs: dict[Value, Origin] = field(default_factory=dict)  # the body's wide results
+    measured_sums: dict[Value, int] = field(default_factory=dict)  # in place of a product's output
     # With unknown ops, the outer scale must follow stock's, so these are measured against it too.
-    sized: set[Value] = field(default_factory=set)
+    measured_at_outer_scale: set[Value] = field(default_factory=set)
     feeders: dict[int, int] = field(default_factory=dict)  # column -> the site that feeds it
     blocks: dict[Node, list[Plan]] = field(default_factory=dict)
 
@@ -117,20 +117,20 @@ class _Downstream(NamedTuple):
 
     distance: int
     column: int  # of the nearest result
-    multiplied: bool = False  # a product takes it as it is
+    feeds_product: bool = False  # a product takes it as it is
     pooled: bool = False
-    continues: bool = False  # some product follows
+    has_later_product: bool = False  # some product follows
     masked: bool = False  # some of its entries may be dropped before any product
-    passers: int = 0  # how many of the products that take it have products after them
+    nonfinal_products: int = 0  # how many of the products that take it have products after them
 
     def merged(self, other: _Downstream) -> _Downstream:
         return _Downstream(
             *min(self[:2], other[:2]),
-            self.multiplied or other.multiplied,
+            self.feeds_product or other.feeds_product,
             self.pooled or other.pooled,
-            self.continues or other.continues,
+            self.has_later_product or other.has_later_product,
             self.masked or other.masked,
-            self.passers + other.passers,
+            self.nonfinal_products + other.nonfinal_products,
         )
 
 
@@ -139,12 +139,12 @@ class _Upstream(NamedTuple):
 
     origin: Origin = Origin()
     site: int | None = None  # of a narrow gradient
-    multiplied: bool = False  # it is narrow, and passed a product or a sum since its site
+    passed_product: bool = False  # it is narrow, and passed a product or a sum since its site
     joined: bool = False  # it is a sum of gradients from different sites
     cast: bool = False
     latest: int = -1  # the last site that chose a scale
-    attended: int = 0  # the products of two activations since the last site
-    attends: bool = False  # it is about to enter one
+    attention_products: int = 0  # the products of two activations since the last site
+    enters_attention: bool = False  # it is about to enter one
     summed: int | None = None  # the site of a product, of whose output it is a plain sum
 
     @property
@@ -169,7 +169,7 @@ class _Planner:
         for node in reversed(body.nodes):
             self._look_downstream(node)
         for value in body.inputs:
-            self._arrive(value, _Upstream())
+            self._after_value(value, _Upstream())
         for node in body.nodes:
             self._place(node)
         for value, downstream in results.items():
@@ -184,11 +184,17 @@ class _Planner:
         downstream = _Downstream(
             distance + 1,
             column,
-            multiplied=product or (passes and outputs[0].multiplied),
+            feeds_product=product or (passes and outputs[0].feeds_product),
             pooled=_moves(node, _POOLING) or (passes and outputs[0].pooled),
-            continues=product or bool(node.bodies) or any(a.continues for a in outputs),
+            has_later_product=product
+            or bool(node.bodies)
+            or any(a.has_later_product for a in outputs),
             masked=not product and (_can_drop(node) or any(a.masked for a in outputs)),
-            passers=outputs[0].continues if product else outputs[0].passers if passes else 0,
+            nonfinal_products=outputs[0].has_later_product
+            if product
+            else outputs[0].nonfinal_products
+            if passes
+            else 0,
         )
         for value in node.gradient_inputs:
             self.downstream[value] = (
@@ -209,16 +215,16 @@ class _Planner:
         elif self._stays_narrow(node):
             self.plan.narrow.add(node)
             terms = [self.upstream[node.inputs[position]] for position in node.positions]
-            upstream = terms[0]._replace(multiplied=terms[0].multiplied or len(terms) > 1)
+            upstream = terms[0]._replace(passed_product=terms[0].passed_product or len(terms) > 1)
         else:
             upstream = self._widen(node)
             if self.has_unknown and node.role is Role.LINEAR and node.op.type not in _MOVES:
                 # Stock does not back off for an overflow that is dropped.
-                self.plan.sized.update(
+                self.plan.measured_at_outer_scale.update(
                     v for v in outputs if v.is_float16 and not self.downstream[v].masked
                 )
         for value in outputs:
-            self._arrive(value, upstream)
+            self._after_value(value, upstream)
 
     def _stays_narrow(self, node: Node) -> bool:
         if node.role is not Role.LINEAR:
@@ -237,18 +243,20 @@ class _Planner:
     def _multiply(self, node: Node, downstream: _Downstream) -> _Upstream:
         given = node.inputs[node.positions[0]]
         upstream = self.upstream[given]
-        if self.before_products and downstream.continues:
-            self.plan.before[node], upstream = self._site(downstream, upstream, idle=False)
+        if self.before_products and downstream.has_later_product:
+            self.plan.site_before[node], upstream = self._site(downstream, upstream, idle=False)
         self.plan.narrow.add(node)
-        of_activations = self.downstream[given].passers > 1 or upstream.attends
-        attended = upstream.attended + 1 if of_activations else 0
-        return upstream._replace(multiplied=True, attended=attended, attends=False)
+        of_activations = self.downstream[given].nonfinal_products > 1 or upstream.enters_attention
+        attention_products = upstream.attention_products + 1 if of_activations else 0
+        return upstream._replace(
+            passed_product=True, attention_products=attention_products, enters_attention=False
+        )
 
     def _widen(self, node: Node) -> _Upstream:
         if (site := self._summed_site(node)) is not None:
             upstream = self.upstream[node.inputs[0]]
             return _Upstream(upstream.origin, latest=upstream.latest, summed=site)
-        inputs = [self._leave(value) for value in node.gradient_inputs]
+        inputs = [self._note_widening(value) for value in node.gradient_inputs]
         latest = {upstream.latest for upstream in inputs}
         narrows = node.op.type == "Cast" and node.outputs[0].is_float16
         return _Upstream(
@@ -256,7 +264,7 @@ class _Planner:
             joined=len(latest) > 1 or any(upstream.joined for upstream in inputs),
             cast=narrows or any(upstream.cast for upstream in inputs),
             latest=max(latest),
-            attended=max(upstream.attended for upstream in inputs),
+            attention_products=max(upstream.attention_products for upstream in inputs),
         )
 
     def _summed_site(self, node: Node) -> int | None:
@@ -264,41 +272,50 @@ class _Planner:
         upstream = self.upstream.get(node.inputs[0], _Upstream())
         if self.plan.measures_all or node.role is not Role.LINEAR:
             return None
-        if node.op.type == "Sum" and upstream.multiplied:
-            return None if self.downstream[node.inputs[0]].continues else upstream.site
+        if node.op.type == "Sum" and upstream.passed_product:
+            return None if self.downstream[node.inputs[0]].has_later_product else upstream.site
         return upstream.summed if node.op.type in {*op_types.LAYOUT, "Cast", "Sum"} else None
 
-    def _arrive(self, value: Value, upstream: _Upstream) -> None:
+    def _after_value(self, value: Value, upstream: _Upstream) -> None:
         self.upstream[value] = upstream
         downstream = self.downstream.get(value)
         if downstream is None or not (value.is_gradient and value.is_float16):
             return
         # A residual stream lives from one block to the next, so it is stored.
         is_stream = (
-            upstream.joined and self.uses[value] > 1 and downstream.continues and not self.nested
+            upstream.joined
+            and self.uses[value] > 1
+            and downstream.has_later_product
+            and not self.nested
         )
         if upstream.site is None:
-            needs_site = downstream.multiplied or downstream.pooled or is_stream
+            needs_site = downstream.feeds_product or downstream.pooled or is_stream
         else:
-            needs_site = downstream.multiplied and upstream.multiplied
+            needs_site = downstream.feeds_product and upstream.passed_product
         if needs_site and self._is_in_attention(upstream, downstream):
             (site,) = upstream.origin.sources
-            if self._leave(value).site is None:
+            if self._note_widening(value).site is None:
                 self.plan.shared[value] = site
-            attends = downstream.passers > 1
-            self.upstream[value] = upstream._replace(site=site, multiplied=False, attends=attends)
+            enters_attention = downstream.nonfinal_products > 1
+            self.upstream[value] = upstream._replace(
+                site=site, passed_product=False, enters_attention=enters_attention
+            )
         elif needs_site:
-            self._leave(value)
+            self._note_widening(value)
             idle = self.before_products and not upstream.cast
-            self.plan.after[value], self.upstream[value] = self._site(downstream, upstream, idle)
+            self.plan.site_after[value], self.upstream[value] = self._site(
+                downstream, upstream, idle
+            )
 
     def _is_in_attention(self, upstream: _Upstream, downstream: _Downstream) -> bool:
         """Attention's four products share one site: to measure its scores would cost too much."""
         if self.before_products or self.plan.measures_all or upstream.joined:
             return False
-        inside = upstream.attended > 0 or downstream.passers > 1
+        inside = upstream.attention_products > 0 or downstream.nonfinal_products > 1
         return (
-            inside and upstream.attended + (downstream.passers > 1) <= 2 and upstream.has_one_source
+            inside
+            and upstream.attention_products + (downstream.nonfinal_products > 1) <= 2
+            and upstream.has_one_source
         )
 
     def _site(
@@ -311,23 +328,25 @@ class _Planner:
         latest = upstream.latest if idle else number
         return self.plan.sites[-1], _Upstream(origin, site=number, latest=latest)
 
-    def _leave(self, value: Value) -> _Upstream:
+    def _note_widening(self, value: Value) -> _Upstream:
         """Notes that a gradient is widened."""
         upstream = self.upstream.get(value, _Upstream())
         # If another site follows, an overflow shows there, so save the read that measuring costs.
-        if upstream.multiplied and (self.plan.measures_all or not self.downstream[value].continues):
+        if upstream.passed_product and (
+            self.plan.measures_all or not self.downstream[value].has_later_product
+        ):
             assert upstream.site is not None
-            self.plan.products[value] = upstream.site
+            self.plan.measured_products[value] = upstream.site
         return upstream
 
     def _finish(self, value: Value, downstream: _Downstream) -> None:
         upstream = self.upstream.get(value, _Upstream())
-        if upstream.multiplied and upstream.site is not None:
-            self.plan.products[value] = upstream.site
+        if upstream.passed_product and upstream.site is not None:
+            self.plan.measured_products[value] = upstream.site
         elif upstream.summed is not None:
-            self.plan.sums[value] = upstream.summed
+            self.plan.measured_sums[value] = upstream.summed
         elif upstream.origin.sources and not (self.nested or value.is_list):
-            self.plan.ends[value] = upstream.origin
+            self.plan.measured_outputs[value] = upstream.origin
         if upstream.latest >= 0:
             self.plan.feeders[downstream.column] = upstream.latest
 
@@ -335,10 +354,12 @@ class _Planner:
         known = [self.downstream.get(value) for value in node.outputs]
         nearest = min((downstream[:2] for downstream in known if downstream), default=(0, 0))
         # A loop carries a gradient to its next trip, even if nothing reads the last one.
-        carried = _Downstream(nearest[0] + len(body.nodes), nearest[1], continues=True)
+        carried = _Downstream(nearest[0] + len(body.nodes), nearest[1], has_later_product=True)
         results = {
             value: _Downstream(
-                downstream.distance, downstream.column, continues=downstream.continues
+                downstream.distance,
+                downstream.column,
+                has_later_product=downstream.has_later_product,
             )
             if downstream
             else carried

@@ -80,7 +80,10 @@ class LossScaleMonitor(keras.callbacks.Callback):
         others = hooks.all_callbacks()
         self._log_dirs = [c.log_dir for c in others if isinstance(c, keras.callbacks.TensorBoard)]
         client = Client(
-            before_steps=self._count_earlier_skips, after_steps=self._record, logs=self._logs
+            before_steps=self._count_earlier_skips,
+            after_steps=self._record,
+            logs=self._logs,
+            optimizers=self._optimizers,
         )
         hooks.attach(self.model, client)
 

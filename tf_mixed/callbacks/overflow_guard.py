@@ -43,7 +43,7 @@ class OverflowGuard(keras.callbacks.Callback):
         self.message: str | None = None
         self._optimizers: list[ScalingOptimizer] = []
         self._backups: list[keras.callbacks.BackupAndRestore] = []
-        self._run_length = 0  # skipped steps in a row, when the counter was last read
+        self._skips_in_a_row = 0  # skipped steps in a row, when the counter was last read
         self._unseen_steps = math.inf  # the steps since that read
         self._has_warned = False
         self._epoch_steps = 0
@@ -53,12 +53,13 @@ class OverflowGuard(keras.callbacks.Callback):
         self._optimizers = scaling_optimizers_of(self.model, "OverflowGuard")
         others = hooks.all_callbacks()
         self._backups = [c for c in others if isinstance(c, keras.callbacks.BackupAndRestore)]
-        self.stopped, self.message, self._run_length, self._has_warned = False, None, 0, False
+        self.stopped, self.message, self._skips_in_a_row, self._has_warned = False, None, 0, False
         self._unseen_steps = math.inf
         groups = filter(None, (step_of(optimizer).group for optimizer in self._optimizers))
         counters = [optimizer.skipped_steps for optimizer in self._optimizers]
         client = Client(
-            rolls_back=rollback.Skips(counters, any(group.passes > 1 for group in groups)),
+            optimizers=self._optimizers,
+            skips_to_roll_back=rollback.Skips(counters, any(group.passes > 1 for group in groups)),
             needs_batches=self._needs_batches,
             after_steps=self._check_skips,
             trained_nothing=self._trained_nothing,
@@ -78,12 +79,15 @@ class OverflowGuard(keras.callbacks.Callback):
 
     def _needs_batches(self) -> bool:
         """Only while steps are being skipped do batches pass through Python, to be examined."""
-        return self._run_length > 0 or self._first_limit == 1
+        return self._skips_in_a_row > 0 or self._first_limit == 1
 
     def _trained_nothing(self) -> bool:
-        pairs = zip(self._optimizers, self._applied_before_epoch, strict=False)
-        runs = [(_run_length_of(o), applied_steps(o) == before) for o, before in pairs]
-        return any(run and (is_idle or run >= self._epoch_steps) for run, is_idle in runs)
+        """Whether some optimizer skipped every step of this epoch."""
+        for optimizer, applied in zip(self._optimizers, self._applied_before_epoch, strict=False):
+            skips = _consecutive_skips_of(optimizer)
+            if skips and (applied_steps(optimizer) == applied or skips >= self._epoch_steps):
+                return True
+        return False
 
     def _check_skips(self, steps: int, batch: Any) -> None:
         stop_after, warn_after = self.stop_after or math.inf, self._first_limit
@@ -92,21 +96,25 @@ class OverflowGuard(keras.callbacks.Callback):
         # Reading the counter waits for the device, so put it off while no limit can be near.
         if batch is None and self._unseen_steps + steps < warn_after:
             return
-        self._run_length, self._unseen_steps = max(map(_run_length_of, self._optimizers)), 0
-        self._has_warned &= self._run_length >= warn_after
-        if batch is not None and self._run_length >= stop_after:
+        self._skips_in_a_row, self._unseen_steps = (
+            max(map(_consecutive_skips_of, self._optimizers)),
+            0,
+        )
+        self._has_warned &= self._skips_in_a_row >= warn_after
+        if batch is not None and self._skips_in_a_row >= stop_after:
             self.stopped = self.model.stop_training = True
             for backup in self._backups:
                 self._protect_backup(backup)
             self._explain(batch, "Training stops, with the last good weights.")
-        elif batch is not None and self._run_length >= warn_after and not self._has_warned:
+        elif batch is not None and self._skips_in_a_row >= warn_after and not self._has_warned:
             self._has_warned = True
             self._explain(batch, "")
 
     def _protect_backup(self, backup: keras.callbacks.BackupAndRestore) -> None:
         """Keras takes the stopped run for complete, and would update the backup and delete it."""
         has_saved = tf.io.gfile.exists(os.fspath(backup.backup_dir))
-        for event in ("on_train_end", *(("on_train_batch_end", "on_epoch_end") * has_saved)):
+        saving = ["on_train_batch_end", "on_epoch_end"] if has_saved else []  # else let it make one
+        for event in ["on_train_end", *saving]:
             vars(backup)[event] = functools.partial(self._unless_stopped, backup, event)
 
     def _unless_stopped(self, backup: Any, event: str, *args: Any, **kwargs: Any) -> None:
@@ -114,16 +122,14 @@ class OverflowGuard(keras.callbacks.Callback):
             getattr(type(backup), event)(backup, *args, **kwargs)
 
     def _explain(self, batch: Any, consequence: str) -> None:
-        optimizer = max(self._optimizers, key=_run_length_of)
+        optimizer = max(self._optimizers, key=_consecutive_skips_of)
         batches = self.model.distribute_strategy.experimental_local_results(batch)
         explanation = cause.explain(self.model, batches, _scales_to_try(optimizer))
-        self.message = (
-            f"The last {self._run_length} steps were skipped. {explanation} {consequence}".strip()
-        )
+        self.message = f"The last {self._skips_in_a_row} steps were skipped. {explanation} {consequence}".strip()
         warnings.warn(self.message, stacklevel=2)
 
 
-def _run_length_of(optimizer: ScalingOptimizer) -> int:
+def _consecutive_skips_of(optimizer: ScalingOptimizer) -> int:
     return int(optimizer.consecutive_skips.value.numpy())
 
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_mixed import floats, internals, scopes
 from tf_mixed.casting import calls, pooling, products, summary
-from tf_mixed.casting.summary import Product
+from tf_mixed.casting.summary import ProductRow
 from tf_mixed.graph.call import Call
 
 _SUSPENDED = contextvars.ContextVar("suspended", default=False)
@@ -72,7 +72,7 @@ class AutocastCall:
             backward = f"{dtype} and float32"
         shapes = summary.shapes(call.op_type, call.operands)
         op_type = "MatMul" if not reason and products.is_flattened(call) else call.op_type
-        self._add(Product(op_type, shapes, dtype, backward, reason), caller)
+        self._add(ProductRow(op_type, shapes, dtype, backward, reason), caller)
         return result
 
     def _note(self, op_type: str, operands: Sequence[tf.Tensor]) -> None:
@@ -91,13 +91,13 @@ class AutocastCall:
                 _unchanged_product(op_type, operands, reason), caller._replace(place_in_loop=place)
             )
 
-    def _add(self, product: Product, caller: internals.Caller) -> None:
+    def _add(self, product: ProductRow, caller: internals.Caller) -> None:
         if caller.has_custom_gradient:
             product = product._replace(backward="custom, not autocast")
         self.log.add(product, caller.place_in_loop)
 
 
-def _unchanged_product(op_type: str, operands: Sequence[tf.Tensor], reason: str) -> Product:
+def _unchanged_product(op_type: str, operands: Sequence[tf.Tensor], reason: str) -> ProductRow:
     """A product that `autocast` cannot change. Without a `reason`, its op or its type is why."""
     dtype = next((t.dtype for t in operands if t.dtype != tf.variant), tf.float32)
     cause = "its operands are not float32"
@@ -106,7 +106,7 @@ def _unchanged_product(op_type: str, operands: Sequence[tf.Tensor], reason: str)
     elif dtype == tf.float32:
         cause = "it is a fused or sparse op"
     backward = "none" if dtype.is_integer else dtype.name
-    return Product(
+    return ProductRow(
         op_type, summary.shapes(op_type, operands), dtype.name, backward, reason or cause
     )
 
@@ -132,7 +132,7 @@ def _of(layer: keras.Layer) -> AutocastCall | None:
     return setting
 
 
-def products_of(layer: keras.Layer) -> list[Product]:
+def products_of(layer: keras.Layer) -> list[ProductRow]:
     """The products that it ran itself, or through layers that it made since `set_dtype`."""
     return list(setting.log.products) if (setting := _of(layer)) else []
 

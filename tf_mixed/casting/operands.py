@@ -21,7 +21,7 @@ from tf_mixed.graph.axes import Axes, Labels
 
 LOG2_MAX_PRODUCT = 15.75  # float16 ends just below 2**16, and the operands are rounded
 _ROUNDING = 1.5  # a number is at most this many times its nearest power of two
-# An inverse scale times this is about as large as the norm of its slice, and still finite.
+# The data's slices have norms near 2**4, so an inverse scale times this is about the true norm.
 _TO_MAGNITUDE = 16.0
 _ONE_KERNEL = 2**14  # the most entries that XLA sums in one kernel
 _SHORTEST_ROW = 128
@@ -46,19 +46,20 @@ def narrowed(
     return Operand(narrow, inverse_scale, scale_axes, log2_bound)
 
 
-def can_absorb(axes: Axes, index: int, other: Operand) -> bool:
+def can_fold(axes: Axes, index: int, other: Operand) -> bool:
     """Whether the operand at `index` has every axis along which the other's scales differ."""
     labels = [axes[1 - index][axis] for axis in other.scale_axes]
     return all(label is not None and label in axes[index] for label in labels)
 
 
-def narrowed_against(
+def narrowed_with_scales_of(
     wide: tf.Tensor, slice_axes: Sequence[int], axes: Axes, index: int, other: Operand
 ) -> Operand:
     """Narrows a gradient for a product that sums over slices of `other` with different scales.
 
-    Scales that differ cannot be taken out of a sum. So `wide` absorbs them, and its inverse scale
-    then stands for both operands. `slice_axes` cut `wide` at least as finely as `other` is cut.
+    Scales that differ cannot be taken out of a sum. So they are folded into `wide`, whose inverse
+    scale then stands for both operands. That is chosen from the sum of the slices' norms, which
+    bounds the norm of them all. `slice_axes` cut `wide` at least as finely as `other` is cut.
     """
     bound = LOG2_MAX_PRODUCT - other.log2_bound
     # The gradient's other product needs the same norms, and XLA finds them once.
@@ -109,7 +110,7 @@ def _inverse_scale(wide: tf.Tensor, scale_axes: Sequence[int], log2_bound: float
     factor, sizes = _ROUNDING / 2**log2_bound, _finite_magnitudes(wide)
     if not (others := [axis for axis in range(wide.shape.rank) if axis not in scale_axes]):
         return floats.nearest_power_of_two(sizes * factor + floats.SMALLEST_SCALE)
-    first = _rows(wide.shape, others) if internals.will_be_compiled() else others
+    first = _inner_reduction_axes(wide.shape, others) if internals.will_be_compiled() else others
     # Square in float64: the square of a value above 2**63 or below 2**-63 does not fit float32.
     squares = tf.reduce_sum(tf.square(tf.cast(sizes, tf.float64)), first, keepdims=True)
     # Scale before the final sum: XLA fuses only unary ops after a reduction.
@@ -119,8 +120,8 @@ def _inverse_scale(wide: tf.Tensor, scale_axes: Sequence[int], log2_bound: float
     return floats.nearest_power_of_two(tf.cast(tf.sqrt(squares), tf.float32))
 
 
-def _rows(shape: tf.TensorShape, summed: list[int]) -> list[int]:
-    """The axes to sum first, where XLA needs two kernels anyway. It fuses a softmax with rows."""
+def _inner_reduction_axes(shape: tf.TensorShape, summed: list[int]) -> list[int]:
+    """If the sum needs two kernels, the axes for the first. XLA fuses a row sum with a softmax."""
     if not summed[0] or (shape[summed[0] :].num_elements() or 0) <= _ONE_KERNEL:
         return []
     tails = (summed[i:] for i in range(len(summed) - 1, 0, -1))

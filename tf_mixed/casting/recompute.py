@@ -1,4 +1,4 @@
-"""Has XLA compute a float32 operand anew in each kernel that reads it.
+"""Rematerialization: has XLA compute a float32 operand anew in each kernel that reads it.
 
 An operand is read to measure it, to narrow it, and by the backward pass. XLA stores a tensor that
 has so many readers, at twice the bytes of the float16 results that it comes from. So each reader
@@ -22,8 +22,8 @@ UNSCALED = "tf_mixed_unscaled"
 _RENAMING = frozenset({"Identity", "IdentityN", "PreventGradient", "Reshape", "StopGradient"})
 _FUSED = op_types.FUSIBLE | _RENAMING | {"Softmax", "Sum"}  # a sum only if it keeps the size
 # The bytes that a copy may read for each entry of the operand. A stored tensor costs 4 to read, and
-# the operand itself another 4 to write. The rest is for vectors.
-_MOST_BYTES, _MOST_BYTES_AT_END = 5.0, 8.5
+# the operand itself another 4 to write. The rest is slack for broadcast inputs, such as biases.
+_MOST_BYTES, _MOST_BYTES_FOR_OPERAND = 5.0, 8.5
 _DEEPEST = 48  # keeps tracing linear in the length of a residual stream
 
 
@@ -65,7 +65,7 @@ class _Copier:
         self.reads: dict[str, dict[str, int]] = {}  # the stored tensors behind each, with bytes
         self.fused: set[str] = set()
         self.copies: dict[str, tf.Tensor] = {}
-        self._plan(operand, _MOST_BYTES_AT_END, _DEEPEST)
+        self._plan(operand, _MOST_BYTES_FOR_OPERAND, _DEEPEST)
 
     def _plan(self, tensor: tf.Tensor, most_bytes: float, depth: int) -> dict[str, int]:
         name = tensor.name
@@ -101,7 +101,7 @@ class _Copier:
         if _is_unscaled(tensor) and _is_unscaled(op.inputs[0]):  # each operand has a scale
             return self.copy(op.inputs[0]) * op.inputs[1]
         if _is_unscaled(tensor):
-            # No scale is negative. XLA does not know that, and so cannot merge the copies again.
+            # This maximum changes nothing. Its constant differs by reader, which defeats XLA's CSE.
             return op.inputs[0] * tf.maximum(op.inputs[1], -float(self.reader))
         originals = _inputs(tensor) if tensor.name in self.fused else []
         inputs = list(map(self.copy, originals))
@@ -109,7 +109,7 @@ class _Copier:
             return tensor
         if op.type in ("IdentityN", "PreventGradient"):
             return inputs[0]
-        with op.graph.name_scope(None):  # a warning of a clip goes by the op's name
+        with op.graph.name_scope(None):  # keep the op's own scope, which `is_self_scaled` reads
             return internals.copy_op(op, inputs, op.control_inputs).outputs[0]
 
 

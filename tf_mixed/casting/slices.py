@@ -32,11 +32,13 @@ class Slices(NamedTuple):
 
 def choose(call: Call, axes: Axes) -> list[Slices]:
     """How to slice each of the two operands, and the bound on the norm of its slices."""
+    # Kept axes reach the result. Batch axes are those of them that both operands have.
     kept = [axes.kept(i) for i in (0, 1)]
     batch = [[axis for axis in kept[i] if axes[i][axis] in axes[1 - i]] for i in (0, 1)]
     is_weight = list(map(_is_weight, call.operands))
+    # A weight gets one scale per matrix. Any other operand gets one per vector.
     chosen = [batch[i] if is_weight[i] and not is_weight[1 - i] else kept[i] for i in (0, 1)]
-    if len(batch[0]) > 1 and not any(is_weight) and internals.will_be_compiled():
+    if len(batch[0]) > 1 and not any(is_weight) and internals.will_be_compiled():  # attention
         chosen = batch
 
     if chosen == batch:  # with equal bounds, one narrow gradient serves both its products

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf_mixed import internals, scopes
 
 
-class Product(NamedTuple):
+class ProductRow(NamedTuple):
     op: str
     operands: str  # their shapes
     dtype: str
@@ -27,9 +27,9 @@ class Log:
     """One layer's products, from the latest call of a model in which it ran any."""
 
     def __init__(self) -> None:
-        self.products: list[Product] = []
+        self.products: list[ProductRow] = []
 
-    def add(self, product: Product, place_in_loop: Hashable | None) -> None:
+    def add(self, product: ProductRow, place_in_loop: Hashable | None) -> None:
         """The body of an eager `tf.while_loop` counts once, as it does in a graph."""
         if (run := _RUN.get()) is None:
             return
@@ -43,12 +43,12 @@ class _Run(NamedTuple):
     """One call of a model."""
 
     graph: tf.Graph | None
-    products: dict[Log, dict[Hashable, Product]]
+    products: dict[Log, dict[Hashable, ProductRow]]
 
 
 _RUN = contextvars.ContextVar[_Run | None]("run", default=None)
 # The products of each `tf.function` inside a model. They count whenever its trace is called.
-_TRACED = weakref.WeakKeyDictionary[tf.Graph, list[tuple[Log, Product]]]()
+_TRACED = weakref.WeakKeyDictionary[tf.Graph, list[tuple[Log, ProductRow]]]()
 
 
 @contextlib.contextmanager
@@ -89,7 +89,7 @@ class _Table(str):
     __repr__ = str.__str__
 
 
-def table(rows: Sequence[tuple[str, Product]]) -> str:
+def table(rows: Sequence[tuple[str, ProductRow]]) -> str:
     """Each row is the name of a layer, and one of its products."""
     if not rows:
         return _Table("No product has run under `autocast` yet. Pass it a `sample`, or call it.")
@@ -101,7 +101,7 @@ def table(rows: Sequence[tuple[str, Product]]) -> str:
     return _Table("\n".join([*lines, _total([product for _, product in rows])]))
 
 
-def _total(products: Sequence[Product]) -> str:
+def _total(products: Sequence[ProductRow]) -> str:
     counts = collections.Counter(product.dtype for product in products)
     del counts["float32"]
     main = "bfloat16" if counts["bfloat16"] > counts["float16"] else "float16"

@@ -48,14 +48,15 @@ def _in_data(batch: Batch) -> str | None:
 def _in_model(model: keras.Model, batch: Batch, scale: float) -> str | None:
     objective = objectives.through_call(model, objectives.own_loss(model))
     run = recording.record(model, objective, batch, [scale])
-    if run.error is not None:
-        raise run.error
     paths = {model: model.name, **probe.layer_paths(model)}
     points = [p for p in run.points if p.layer is not model or p.what != "output"]
     bad = [point for point in points if run.points[point].not_finite]
 
     if first := next((p for p in bad if p.what == "output" and not p.backward), None):
-        is_at_input = any(p[:3] == (first.layer, "input", False) for p in bad[: bad.index(first)])
+        own = [p for p in points[: points.index(first)] if p.layer is first.layer]
+        own = list(itertools.dropwhile(lambda p: p.what == "output", reversed(own)))
+        inputs = itertools.takewhile(lambda p: p.what == "input", own)  # those of this call
+        is_at_input = any(point in bad for point in inputs)
         return _at_layer(model, batch, paths[first.layer], is_at_input)
     if any(point.what == "loss" for point in bad):
         called = [paths[p.layer] for p in points if p.what == "output" and not p.backward]
@@ -64,6 +65,8 @@ def _in_model(model: keras.Model, batch: Batch, scale: float) -> str | None:
             f"The cause is an overflow in the forward pass, in the loss{last}. Compute the loss "
             "in float32, and look in it for a logarithm of zero or a division by zero."
         )
+    if run.error is not None:
+        raise run.error
     if not any(point.what == "weights" for point in bad):
         return None
     first = next(point for point in bad if point.backward)

@@ -66,7 +66,8 @@ class LayerPass:
         self._note_all(layer, "input", inputs)
 
     def leave(self, layer: keras.Layer, outputs: list[tf.Tensor]) -> None:
-        self._note_all(self.stack.pop(), "output", outputs)
+        self.stack.pop()
+        self._note_all(layer, "output", outputs)
 
     def note(self, point: Point, tensor: tf.Tensor) -> None:
         if point.what != "loss" and self._goes_backward:

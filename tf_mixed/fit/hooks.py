@@ -1,24 +1,25 @@
 """Every patch of Keras's `fit`.
 
-Importing this module wraps four of Keras's public methods. For a model that has none of our
-optimizers and callbacks, each wrapper only calls the original.
+Importing this module wraps three of Keras's public methods. They behave as before for a model that
+has none of our optimizers and callbacks.
 
-    Model.make_train_function     calls the functions in `AFTER_TRAIN_FUNCTION`
     Model.fit                     notes which model is in `fit`, and detaches its clients at the end
+    Model.make_train_function     calls the functions in `AFTER_TRAIN_FUNCTION`
     CallbackList.on_train_begin   calls the functions in `BEFORE_CALLBACKS`, and notes the list
-    CallbackList.on_train_end     detaches the clients, and gives them their last event
 
-`attach` and `split_train_function` patch one model.
+`attach` and `split_train_function` patch one model: its train function, and an epoch's logs.
 """
 
 from __future__ import annotations
 
 import contextvars
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import keras
+from keras.callbacks import CallbackList
 
 from tf_mixed import internals, scopes
 from tf_mixed.fit import split
@@ -27,57 +28,75 @@ from tf_mixed.fit.runner import Client, Runner
 # An optimizer is never shown its model, so Horovod's finds it through these. The first kind is
 # called by `fit` and by `train_on_batch`. The second gets the callbacks of a `fit`, to add to.
 AFTER_TRAIN_FUNCTION: list[Callable[[keras.Model], None]] = []
-BEFORE_CALLBACKS: list[Callable[[keras.callbacks.CallbackList], None]] = []
+BEFORE_CALLBACKS: list[Callable[[keras.Model, CallbackList], None]] = []
 
 _MODEL_IN_FIT = contextvars.ContextVar[keras.Model | None]("model_in_fit", default=None)
-_BEGINNING = contextvars.ContextVar[keras.callbacks.CallbackList | None]("beginning", default=None)
+# The lists whose `on_train_begin` is running, the outermost first. A list may hold another.
+_OPEN_LISTS = contextvars.ContextVar[tuple[CallbackList, ...]]("open_lists", default=())
+_ATTACHED = "_tf_mixed_runner"  # a model's attribute, while its runner has clients
 
 
 def runner_of(model: keras.Model) -> Runner:
     """It lasts as long as the train function that it replaces: until the next `compile`."""
+    if model.train_function is None:
+        model.make_train_function()
     if not isinstance(model.train_function, Runner):
         model.train_function = Runner(model)
     return model.train_function
 
 
 def attach(model: keras.Model, client: Client) -> None:
-    """Call it from `on_train_begin`, and `detach_all` from `on_train_end`."""
-    (runner := runner_of(model)).clients.append(client)
+    """Call it from a callback's `on_train_begin`, and `detach_all` from its `on_train_end`."""
+    runner, history = runner_of(model), vars(model).get("history")
+    if runner.history is not history:  # a custom loop has failed, and left its clients behind
+        runner.clients, runner.history = [], history
+    runner.clients.append(client)
+    vars(model)[_ATTACHED] = runner
     internals.on_epoch_logs(model, runner.epoch_logs)
 
 
-def clients_of(model: keras.Model | None) -> list[Client]:
-    runner = internals.train_function_of(model)
-    return runner.clients if isinstance(runner, Runner) else []
+def clients_of(model: keras.Model) -> list[Client]:
+    return runner.clients if (runner := vars(model).get(_ATTACHED)) else []
 
 
-def detach_all(model: keras.Model | None) -> list[Client]:
-    """Returns the clients that it had."""
-    if clients := clients_of(model):
-        runner_of(model).clients = []
+def detach_all(model: keras.Model) -> None:
+    if runner := vars(model).pop(_ATTACHED, None):
+        runner.clients = []
         internals.on_epoch_logs(model, None)
-    return clients
 
 
 def all_callbacks() -> list[keras.callbacks.Callback]:
-    """Those of the `fit` that is beginning. Keras tells a callback nothing of the others."""
-    return list(callbacks.callbacks) if (callbacks := _BEGINNING.get()) else []
+    """For use in `on_train_begin`. Keras tells a callback nothing of the others in its list."""
+    return list(lists[-1].callbacks) if (lists := _OPEN_LISTS.get()) else []
+
+
+def call_after_callbacks(function: Callable[[], None]) -> None:
+    """For use in `on_train_begin`. Calls `function` after every callback's `on_train_end`."""
+    for callbacks in _OPEN_LISTS.get()[:1]:
+        callbacks.callbacks.append(_Last(on_train_end=lambda logs: function()))
+
+
+class _Last(keras.callbacks.LambdaCallback):
+    """Serves one run, and is removed from its list before the next."""
 
 
 def split_train_function(model: keras.Model) -> None:
     """Keeps the collectives of a model with `jit_compile=True` out of XLA."""
     if not model.jit_compile or (runner := runner_of(model)).is_split:
         return
+    # Have Keras make a function without XLA, around a step that compiles its own first part.
+    step = split.split_step(model, model.train_step)
     model.jit_compile = False
-    with scopes.shadowed(model, "train_step", split.split_step(model, model.train_step)):
+    with scopes.shadowed(model, "train_step", step), scopes.shadowed(model, _ATTACHED, None):
         model.make_train_function(force=True)
     model.jit_compile = True
+    # That has replaced the runner, so put it back, with its clients.
     runner.wrap(runner_of(model).function)
     model.train_function, runner.is_split = runner, True
 
 
 def _wraps(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Puts a function in place of a method. Its first argument is the original method."""
+    """Replaces a method by `wrapper(original, self)`. `original` has all its arguments bound."""
 
     def install(wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -91,38 +110,47 @@ def _wraps(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
     return install
 
 
-@_wraps(keras.Model, "make_train_function")
-def _make_train_function(original: Callable[[], Any], model: keras.Model) -> Any:
-    result = original()
-    for hook in AFTER_TRAIN_FUNCTION:
-        hook(model)
-    return result
-
-
 @_wraps(keras.Model, "fit")
 def _fit(original: Callable[[], Any], model: keras.Model) -> Any:
+    detach_all(model)
     try:
-        with scopes.assigned(_MODEL_IN_FIT, model):
+        with scopes.assigned(_MODEL_IN_FIT, model), scopes.assigned(_OPEN_LISTS, ()):
             return original()
     finally:
         detach_all(model)  # after an exception, Keras calls no `on_train_end`
 
 
-@_wraps(keras.callbacks.CallbackList, "on_train_begin")
-def _on_train_begin(original: Callable[[], Any], callbacks: keras.callbacks.CallbackList) -> Any:
-    model, outer = callbacks.model, _BEGINNING.get()
-    if not (outer and outer.model is model):  # else this list is a member of that one
-        detach_all(model)  # a loop of the user's own may have failed too
-        if model is not None and model is _MODEL_IN_FIT.get():
-            for hook in BEFORE_CALLBACKS:
-                hook(callbacks)
-    with scopes.assigned(_BEGINNING, callbacks):
-        return original()
+@_wraps(keras.Model, "make_train_function")
+def _make_train_function(original: Callable[[], Any], model: keras.Model) -> Any:
+    result = original()
+    if vars(model).get(_ATTACHED) not in (None, model.train_function):
+        _reattach(model)
+    for hook in AFTER_TRAIN_FUNCTION:
+        hook(model)
+    return result
 
 
-@_wraps(keras.callbacks.CallbackList, "on_train_end")
-def _on_train_end(original: Callable[[], Any], callbacks: keras.callbacks.CallbackList) -> None:
-    clients = detach_all(callbacks.model)
-    original()
+def _reattach(model: keras.Model) -> None:
+    """A callback has compiled the model again, as to unfreeze layers, and so dropped the runner."""
+    clients, optimizers = clients_of(model), set(map(id, internals.optimizers_of(model)))
+    detach_all(model)
     for client in clients:
-        client.after_callbacks()
+        if optimizers.issuperset(map(id, client.optimizers)):
+            attach(model, client)
+        else:
+            warnings.warn(
+                "The model got another optimizer during training, so `OverflowGuard` and "
+                "`LossScaleMonitor` do nothing from here on. Call `fit` again after `compile`.",
+                stacklevel=2,
+            )
+
+
+@_wraps(CallbackList, "on_train_begin")
+def _on_train_begin(original: Callable[[], Any], callbacks: CallbackList) -> Any:
+    callbacks.callbacks[:] = [c for c in callbacks.callbacks if not isinstance(c, _Last)]
+    if (model := _MODEL_IN_FIT.get()) is not None:
+        _MODEL_IN_FIT.set(None)  # only the first list to begin is that of `fit` itself
+        for hook in BEFORE_CALLBACKS:
+            hook(model, callbacks)
+    with scopes.assigned(_OPEN_LISTS, (*_OPEN_LISTS.get(), callbacks)):
+        return original()

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_mixed import finite, internals, xla
 
-Step = Callable[[Any], Any]  # from a batch to its logs
+StepFunction = Callable[[Any], Any]  # from a batch to its logs
 
 
 class Skips(NamedTuple):
@@ -22,7 +22,7 @@ class Skips(NamedTuple):
 
     counters: Sequence[keras.Variable]  # one of them rises
     # With Horovod's `backward_passes_per_step`, a counter rises only at the end of a window.
-    are_counted_late: bool = False
+    accumulates_gradients: bool = False
 
 
 class Snapshot:
@@ -49,7 +49,7 @@ class Snapshot:
             select()
 
 
-def around(step: Step, model: keras.Model, skips: Skips) -> Step:
+def around(step: StepFunction, model: keras.Model, skips: Skips) -> StepFunction:
     """`step` with a rollback. Unless the model runs eagerly, that is a `tf.function`."""
 
     def rolled_back(batch: Any) -> Any:
@@ -62,7 +62,7 @@ def around(step: Step, model: keras.Model, skips: Skips) -> Step:
         # An eager step may create more variables. Metrics begin at zero, but statistics may not.
         variables = [v for v in _statistics(model) if id(v) in snapshot.values]
         variables += _per_replica(model, model.metrics_variables)
-        if skips.are_counted_late:
+        if skips.accumulates_gradients:  # no skip is counted yet, so go by the state itself
             is_skipped |= finite.all_finite(snapshot.values) & ~finite.all_finite(variables)
         unrestored = model.get_metrics_result()
         snapshot.restore_if(is_skipped, variables)
@@ -74,11 +74,13 @@ def around(step: Step, model: keras.Model, skips: Skips) -> Step:
 
     if model.run_eagerly:
         return rolled_back
-    function: Step = tf.function(rolled_back, autograph=False, reduce_retracing=True)
+    function: StepFunction = tf.function(rolled_back, autograph=False, reduce_retracing=True)
     return function
 
 
-def _with_variables_created(step: Step, model: keras.Model, batch: Any) -> Callable[[], Any]:
+def _with_variables_created(
+    step: StepFunction, model: keras.Model, batch: Any
+) -> Callable[[], Any]:
     """The step on `batch`. The first one creates variables, which the snapshot must include."""
     if not tf.executing_eagerly():
         traced: Callable[[], Any] = tf.function(

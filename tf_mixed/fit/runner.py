@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,11 +37,11 @@ class Client:
     # Reads the data in the runner's place, and returns None to end the epoch. One client at most.
     next_batch: Callable[[Iterator[Any]], Any] | None = None
     before_steps: Callable[[], None] = _nothing
-    rolls_back: rollback.Skips | None = None  # the steps that are to leave no trace
+    skips_to_roll_back: rollback.Skips | None = None
     after_steps: Callable[[int, Any], None] = _nothing  # gets their number, and the batch or None
     logs: Callable[[bool], dict[str, float]] = lambda is_epoch_end: {}
     trained_nothing: Callable[[], bool] = lambda: False  # is asked when an epoch ends
-    after_callbacks: Callable[[], None] = _nothing  # follows every `on_train_end`
+    optimizers: Sequence[keras.Optimizer] = ()  # it is of no use once the model has others
 
 
 class Runner:
@@ -55,6 +55,7 @@ class Runner:
     def __init__(self, model: keras.Model) -> None:
         self.model = model
         self.clients: list[Client] = []
+        self.history: Any = None  # `model.history` as they found it. Each run makes a new one.
         self.is_split, self.missing_vote_warning = False, ""
         self._step_logs: Any = None  # as the last step returned them
         self._logs: dict[str, Any] | None = None  # with those of the clients
@@ -82,14 +83,15 @@ class Runner:
             next(iterator)
         shows_batches = any(client.needs_batches() for client in clients)
         loops_in_graph = count > 1 and is_dataset and not model.run_eagerly
-        rolls_back = any(client.rolls_back for client in clients)
+        rolls_back = any(client.skips_to_roll_back for client in clients)
         if dropped == count:
             self._step_logs = None
+        # Python must act between the steps, or there is no graph to loop in.
         elif next_batch or dropped or shows_batches or (rolls_back and not loops_in_graph):
             self._loop_in_python(iterator, next_batch, count - dropped, shows_batches)
         elif rolls_back:
             self._run(lambda: self._graph_loop(next(iterator), iterator), count)
-        else:
+        else:  # Keras's own loop will do
             self._run(lambda: self.function(iterator), count)
         self._logs = {**(self._step_logs or {}), **self._client_logs(is_epoch_end=False)}
         return self._logs
@@ -136,7 +138,7 @@ class Runner:
         def plain(batch: Any) -> Any:
             return self.function(iter([batch]))
 
-        skips = next((client.rolls_back for client in self.clients if client.rolls_back), None)
+        skips = next(filter(None, (client.skips_to_roll_back for client in self.clients)), None)
         if skips and self._rolled_back_step is None:
             self._rolled_back_step = rollback.around(plain, self.model, skips)
         return self._rolled_back_step if skips else plain
@@ -151,5 +153,6 @@ class Runner:
             return original(logs)
         logs = original(self._step_logs or {})
         if any(client.trained_nothing() for client in self.clients):
-            logs = dict.fromkeys(logs, float("nan"))  # an empty mean is 0, the best loss ever
+            # A mean of no values is 0, which `ModelCheckpoint` would take for the best loss.
+            logs = dict.fromkeys(logs, float("nan"))
         return {**logs, **self._client_logs(is_epoch_end=True)}

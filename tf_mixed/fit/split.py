@@ -37,7 +37,7 @@ _BEING_TRACED = contextvars.ContextVar[_CompiledPart | None]("being_traced", def
 
 
 def forbids_collectives() -> bool:
-    """Under XLA, but not in a split step: if that holds one, it is traced again without XLA."""
+    """Whether a collective here is an error. A split step allows one, and runs without XLA."""
     return internals.in_xla() and _BEING_TRACED.get() is None
 
 

@@ -27,7 +27,7 @@ MOST_BUCKETS = 6
 LEAST_BUCKET_ENTRIES = 2**18
 
 
-def weights_of(local_layers: Any) -> list[keras.Variable]:
+def local_weights(local_layers: Any) -> list[keras.Variable]:
     layers = [] if local_layers is None else tf.nest.flatten(local_layers)
     if not all(isinstance(layer, keras.Layer) for layer in layers):
         raise ValueError(
@@ -75,14 +75,14 @@ class Exchange:
             self.groups = settings.count("groups", self.groups)
 
     def local(self) -> list[Any]:
-        return [*self.local_sources, *weights_of(self.local_layers)]
+        return [*self.local_sources, *local_weights(self.local_layers)]
 
     def are_local(self, sources: Sequence[Any]) -> list[bool]:
         keys = {id(floats.backend_value(source)) for source in self.local()}
         return [id(floats.backend_value(source)) in keys for source in sources]
 
     def signature(self, sources: Sequence[Any]) -> int:
-        """A number for the shapes that the ranks share. The first axis may be a batch's."""
+        """A hash of the shared sources' shapes, without axis 0: that may be a batch size."""
         pairs = zip(sources, self.are_local(sources), strict=True)
         shapes = [tuple(source.shape)[1:] for source, is_local in pairs if not is_local]
         return zlib.crc32(repr(shapes).encode())
@@ -113,7 +113,7 @@ class Exchange:
 
     def __call__(self, gradients: Sequence[Any], sources: Sequence[Any], name: str) -> list[Any]:
         results = list(gradients)
-        if not self.team.is_shared:
+        if not self.team.is_distributed:
             return results
         collectives.check_op(self.op, self.compression, self.team)
         buckets = self.buckets(gradients, sources)

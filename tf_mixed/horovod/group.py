@@ -20,20 +20,20 @@ from tf_mixed.optimizers.groups import Finish, Group, LocalVariable, Reduced
 
 
 @final
-class Ranks(Group):
+class HorovodGroup(Group):
     """Takes a step on every `passes`-th call. If `by_tape`, the gradients are exchanged already."""
 
     def __init__(
         self, exchange: Exchange, passes: int = 1, average: bool = False, by_tape: bool = False
     ) -> None:
-        self.exchange, self.passes, self._by_tape = exchange, passes, by_tape
-        self.window = _Window(passes, average) if passes > 1 else None
+        self.exchange, self.passes, self.by_tape = exchange, passes, by_tape
+        self.accumulator = _Accumulator(passes, average) if passes > 1 else None
         self.index_in_model: int | None = None  # among the model's distributed optimizers
         self._name, self._was_traced = "", False
 
     @property
     def needs_split(self) -> bool:  # type: ignore[override]
-        return bool(raw.is_initialized() and self.exchange.team.is_shared)
+        return bool(raw.is_initialized() and self.exchange.team.is_distributed)
 
     def _name_for(self, variables: Sequence[Any]) -> str:
         """The collectives' name. In a model, it still matches after one rank has loaded it anew."""
@@ -52,9 +52,9 @@ class Ranks(Group):
         self.exchange.local_sources.append(var)
 
     def buckets(self, variables: Sequence[Any], gradients: Gradients) -> list[list[int]]:
-        if self.window is not None:
+        if self.accumulator is not None:
             return []
-        found = self.exchange.buckets(map_present(Gradient.true, gradients), variables)
+        found = self.exchange.buckets(map_present(Gradient.unscaled_tensor, gradients), variables)
         return [[i for i in run if (g := gradients[i]) and not g.is_sparse] for run in found]
 
     def check(self, inner: keras.Optimizer, variables: Sequence[Any]) -> None:
@@ -78,20 +78,20 @@ class Ranks(Group):
                 "Horovod and `tf.distribute` would both reduce the gradients. Use one."
             )
         self._was_traced |= not tf.executing_eagerly()
-        if self.window is None:
+        if self.accumulator is None:
             finish(gradients, observation)
             return
-        is_full = self.window.add(variables, gradients, observation)
+        is_full = self.accumulator.add(variables, gradients, observation)
         # Every rank counts alike, so all of them enter this branch together.
-        empty = functools.partial(self.window.empty, variables, gradients, observation)
-        update.by_conditional(is_full, lambda: finish(*empty()))
+        drain = functools.partial(self.accumulator.drain, variables, gradients, observation)
+        update.by_conditional(is_full, lambda: finish(*drain()))
 
     def reduce(self, variables: Sequence[Any], gradients: Gradients, observation: Any) -> Reduced:
-        if not self.exchange.team.is_shared:
+        if not self.exchange.team.is_distributed:
             return Reduced(gradients, observation)
         name = self._name_for(variables)
-        if not self._by_tape:
-            true = map_present(Gradient.true, gradients)
+        if not self.by_tape:
+            true = map_present(Gradient.unscaled_tensor, gradients)
             gradients = without_factors(self.exchange(true, variables, name))
         gradients, local_overflow = self._mark_local(variables, gradients)
 
@@ -105,7 +105,7 @@ class Ranks(Group):
     ) -> tuple[Gradients, tf.Tensor]:
         """Marks local gradients, and returns 1 if one is not finite. Other ranks cannot see it."""
         are_local = self.exchange.are_local(variables)
-        if self._by_tape and self.exchange.local() and not any(are_local):
+        if self.by_tape and self.exchange.local() and not any(are_local):
             # The tape's local sources are not variables, so any may be local.
             are_local = [True] * len(variables)
         marked, verdicts = list(gradients), []
@@ -116,16 +116,16 @@ class Ranks(Group):
         return marked, tf.cast(~finite.conjunction(verdicts), tf.float32)
 
 
-def ranks_of(optimizer: keras.Optimizer) -> Ranks | None:
+def group_of(optimizer: keras.Optimizer) -> HorovodGroup | None:
     group = step_of(optimizer).group if isinstance(optimizer, ScalingOptimizer) else None
-    return group if isinstance(group, Ranks) else None
+    return group if isinstance(group, HorovodGroup) else None
 
 
-def groups_of(model: keras.Model) -> list[Ranks]:
-    return list(filter(None, map(ranks_of, internals.optimizers_of(model))))
+def groups_of(model: keras.Model) -> list[HorovodGroup]:
+    return list(filter(None, map(group_of, internals.optimizers_of(model))))
 
 
-class _Window:
+class _Accumulator:
     """Sums this rank's true gradients over some calls. After one bad call, all are skipped."""
 
     def __init__(self, passes: int, average: bool) -> None:
@@ -141,21 +141,21 @@ class _Window:
             self.observed = LocalVariable(*vector.shape)
         pairs = zip(gradients, variables, strict=True)
         dense = [
-            (self._sum_of(variable), g._replace(scaled=tf.convert_to_tensor(g.scaled)))
+            (self._sum_of(variable), g._replace(tensor=tf.convert_to_tensor(g.tensor)))
             for g, variable in pairs
             if g is not None
         ]
 
         def accumulate() -> None:
             for total, gradient in dense:
-                total.write(total.read() + gradient.true())
+                total.write(total.read() + gradient.unscaled_tensor())
             self.observed.assign_max(vector)
             self.count.write((self.count.read() + 1) % self.passes)
 
         xla.run_compiled_if_possible(accumulate)
         return tf.equal(self.count.read(), 0)
 
-    def empty(self, variables: Sequence[Any], last: Gradients, like: Any) -> tuple[Gradients, Any]:
+    def drain(self, variables: Sequence[Any], last: Gradients, like: Any) -> tuple[Gradients, Any]:
         """The sums for the variables that have a gradient in `last`, and an observation `like`."""
         pairs = zip(last, variables, strict=True)
         sums = [g and Gradient(self._sum_of(v).read_and_reset() / self.divisor) for g, v in pairs]

@@ -12,7 +12,7 @@ import horovod.tensorflow as raw
 import keras
 
 from tf_mixed import internals
-from tf_mixed.horovod.group import ranks_of
+from tf_mixed.horovod.group import group_of
 from tf_mixed.horovod.optimizer import DistributedOptimizer, join
 from tf_mixed.optimizers.base import ScalingOptimizer
 
@@ -51,8 +51,8 @@ def load_model(
         optimizer = made[-1]
     optimizer = DistributedOptimizer(optimizer, compression=compression, **options)
     has_options = options or compression is not raw.Compression.none
-    if made and not has_options and (ranks := ranks_of(made[-1])):
-        join(optimizer, ranks)
+    if made and not has_options and (group := group_of(made[-1])):
+        join(optimizer, group)
     internals.replace_optimizer(model, optimizer)
     return model
 

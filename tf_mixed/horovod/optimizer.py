@@ -9,8 +9,8 @@ import horovod.tensorflow as raw
 import keras
 
 from tf_mixed import internals, settings
-from tf_mixed.horovod.exchange import Exchange, weights_of
-from tf_mixed.horovod.group import Ranks, ranks_of
+from tf_mixed.horovod.exchange import Exchange, local_weights
+from tf_mixed.horovod.group import HorovodGroup, group_of
 from tf_mixed.horovod.team import Team
 from tf_mixed.optimizers.base import ScalingOptimizer, step_of
 from tf_mixed.optimizers.dynamic import DynamicLossScaleOptimizer
@@ -57,7 +57,7 @@ def DistributedOptimizer(
             f"that, divide its numbers of steps by {passes}.",
             stacklevel=2,
         )
-    join(wrapper, Ranks(exchange, passes, average_aggregated_gradients))
+    join(wrapper, HorovodGroup(exchange, passes, average_aggregated_gradients))
     return wrapper
 
 
@@ -83,7 +83,7 @@ def PartialDistributedOptimizer(
         local_layers: A layer or a list of them, built or not.
         scale_local_gradients: Whether their gradients are divided by the number of ranks.
     """
-    weights_of(local_layers)  # raises unless they are layers
+    local_weights(local_layers)  # raises unless they are layers
     wrapper = DistributedOptimizer(
         *(optimizer, name, device_dense, device_sparse, compression, sparse_as_dense),
         *(gradient_predivide_factor, op, backward_passes_per_step, average_aggregated_gradients),
@@ -91,15 +91,15 @@ def PartialDistributedOptimizer(
         process_set=process_set,
         scale_local_gradients=scale_local_gradients,
     )
-    if ranks := ranks_of(wrapper):
-        ranks.exchange.local_layers = local_layers
+    if group := group_of(wrapper):
+        group.exchange.local_layers = local_layers
     return wrapper
 
 
-def join(optimizer: ScalingOptimizer, ranks: Ranks) -> None:
+def join(optimizer: ScalingOptimizer, group: HorovodGroup) -> None:
     """`callbacks/lockstep.py` later finds the group in the model, and prepares `fit` for it."""
-    step_of(optimizer).group = ranks
-    optimizer.register_local_var = ranks.register_local_var
+    step_of(optimizer).group = group
+    optimizer.register_local_var = group.register_local_var
 
 
 def _as_scaling_optimizer(optimizer: keras.Optimizer) -> ScalingOptimizer:

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_mixed import floats, internals
 from tf_mixed.horovod import collectives
-from tf_mixed.horovod.group import ranks_of
+from tf_mixed.horovod.group import group_of
 from tf_mixed.horovod.team import Team, is_elastic
 
 
@@ -22,7 +22,7 @@ def shared(
     variables: Sequence[Any], optimizers: Sequence[keras.Optimizer], local: Sequence[Any] = ()
 ) -> list[Any]:
     """`variables`, less the local ones and what the optimizers keep for those."""
-    local = [*local, *(v for r in map(ranks_of, optimizers) if r for v in r.exchange.local())]
+    local = [*local, *(v for r in map(group_of, optimizers) if r for v in r.exchange.local())]
     slots = [
         slot for o in optimizers for variable in local for slot in internals.slots(o, variable)
     ]
@@ -31,7 +31,7 @@ def shared(
 
 
 def copy_from(root: int, variables: Sequence[Any], team: Team) -> None:
-    if not team.is_shared:
+    if not team.is_distributed:
         return
     shapes = [(tuple(variable.shape), tf.as_dtype(variable.dtype).name) for variable in variables]
     of_root = raw.broadcast_object(shapes, root, name="shapes", process_set=team.process_set)
@@ -81,7 +81,7 @@ def assert_in_sync(variables: Sequence[Any], process_set: Any = raw.global_proce
     It is a collective, for eager code. It sends two checksums per variable.
     """
     team = Team(process_set)
-    if team.is_shared and (found := difference(variables, checksums(variables), team)):
+    if team.is_distributed and (found := difference(variables, checksums(variables), team)):
         raise RuntimeError(f"The ranks no longer hold the same weights: {found}. {USUAL_CAUSES}")
 
 
@@ -101,7 +101,7 @@ class WeightChecker:
         return shared(variables, internals.optimizers_of(self.model), self.local_variables)
 
     def check_if_due(self, steps: int) -> None:
-        # Without our broadcast, a callback of the user's may broadcast after the first step.
+        # Check after step 1 only if we broadcast. A user's own callback may not have done so yet.
         if (steps == 1 and self.follows_broadcast) or (self.every and steps % self.every == 0):
             self.check()
 
@@ -138,7 +138,7 @@ class WeightChecker:
         return USUAL_CAUSES
 
     def make_equal(self) -> None:
-        """Follows all callbacks, since they may have set the weights on some ranks only."""
+        """Call it after all callbacks. They may have set the weights on some ranks only."""
         if self._sums is None:
             return
         variables = self._shared(self.model.trainable_variables)

@@ -7,8 +7,8 @@ from typing import Any
 import horovod.tensorflow as raw
 import tensorflow as tf
 
-from tf_mixed.horovod.exchange import Exchange, weights_of
-from tf_mixed.horovod.group import Ranks
+from tf_mixed.horovod.exchange import Exchange, local_weights
+from tf_mixed.horovod.group import HorovodGroup
 from tf_mixed.horovod.team import Team
 from tf_mixed.optimizers.groups import LAST_TAPE_GROUP
 
@@ -60,7 +60,7 @@ class DistributedGradientTape:
         self, target: Any, sources: Any, *args: Any, use_generic_names: bool = False, **kwargs: Any
     ) -> Any:
         """As the tape's own, reduced. Names never depend on the graph, whatever is asked."""
-        LAST_TAPE_GROUP.set(Ranks(self._exchange, by_tape=True))
+        LAST_TAPE_GROUP.set(HorovodGroup(self._exchange, by_tape=True))
         flat = tf.nest.flatten(sources)
         gradients = self._tape.gradient(target, sources, *args, **kwargs)
         name = f"tape_{self._exchange.signature(flat)}"
@@ -100,7 +100,7 @@ def PartialDistributedGradientTape(
         local_layers: A layer or a list of them.
         scale_local_gradients: Whether their gradients are divided by the number of ranks.
     """
-    weights_of(local_layers)  # raises unless they are layers
+    local_weights(local_layers)  # raises unless they are layers
     tape = DistributedGradientTape(
         *(gradtape, device_dense, device_sparse, compression, sparse_as_dense, op),
         *(gradient_predivide_factor, num_groups, groups, process_set, scale_local_gradients),

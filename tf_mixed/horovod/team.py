@@ -33,7 +33,7 @@ def is_elastic() -> bool:
 
 @dataclass(frozen=True)
 class Team:
-    """A process set, as seen from this rank. A rank outside the set is a team of one."""
+    """A communicator: a process set, as seen from this rank. A rank outside it is a team of one."""
 
     process_set: Any = raw.global_process_set
 
@@ -57,7 +57,7 @@ class Team:
         return list(self.process_set.ranks) if self.process_set.included() else [raw.rank()]
 
     @property
-    def is_shared(self) -> bool:
+    def is_distributed(self) -> bool:
         """Whether it has other ranks, or may get some later, as in an elastic job."""
         return len(self.ranks) > 1 or (self.is_global and is_elastic())
 
@@ -86,11 +86,11 @@ class Team:
             return collective(*args, **kwargs, **naming, process_set=self.process_set)
 
     def maximum(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
-        return self.run(raw.allreduce, name, tensor, op=raw.Max) if self.is_shared else tensor
+        return self.run(raw.allreduce, name, tensor, op=raw.Max) if self.is_distributed else tensor
 
     def gather(self, value: Any, name: str) -> dict[int, Any]:
         """Each rank's Python object."""
-        if not self.is_shared:
+        if not self.is_distributed:
             return {raw.rank(): value}
         values = raw.allgather_object(value, name=name, process_set=self.process_set)
         return dict(zip(self.ranks, values, strict=True))

@@ -38,13 +38,14 @@ class Voter(Client):
             next_batch=self._next_batch,
             after_steps=self._count,
             trained_nothing=lambda: self._steps == self._steps_before_epoch,
-            after_callbacks=self._finish,
         )
         self._model, self._team, self._checker = model, team, checker
         self._before_first_step = before_first_step
         self._steps = self._steps_before_epoch = self._epoch = 0
         self._in_epoch = self._has_voted = False
-        self.has_any_left = False  # whether a rank's `fit` has ended, so that it votes no more
+        self.some_rank_has_exited = (
+            False  # whether a rank's `fit` has ended, so that it votes no more
+        )
 
     def begin_epoch(self, epoch: int) -> None:
         self._in_epoch, self._epoch, self._steps_before_epoch = True, epoch, self._steps
@@ -54,7 +55,8 @@ class Voter(Client):
             return None
         if (batch := next(iterator, None)) is not None:
             self._vote(_STEP)
-        elif isinstance(iterator, tf.data.Iterator):  # else a callback called `train_on_batch`
+        # The end of `fit`'s data ends the epoch. The end of `train_on_batch`'s one batch does not.
+        elif isinstance(iterator, tf.data.Iterator):
             self.end_epoch()
         if batch is not None and self._in_epoch and self._steps == 0:
             self._before_first_step(batch)
@@ -64,7 +66,8 @@ class Voter(Client):
         self._steps += steps
         self._checker.check_if_due(self._steps)
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
+        """Call it after all callbacks have ended."""
         if self._steps == 0:
             self._before_first_step(None)
         self._checker.make_equal()
@@ -74,7 +77,7 @@ class Voter(Client):
             self._vote(_STOP_TRAINING if self._model.stop_training else _END_EPOCH)
 
     def leave_fit(self) -> None:
-        if not self.has_any_left:
+        if not self.some_rank_has_exited:
             self._vote(_LEAVE_FIT)
 
     def _vote(self, sent: int) -> None:
@@ -85,7 +88,7 @@ class Voter(Client):
             self._has_voted, received = True, self._first_vote(sent)
         if received == _STEP:
             return
-        self._in_epoch, self.has_any_left = False, received == _LEAVE_FIT
+        self._in_epoch, self.some_rank_has_exited = False, received == _LEAVE_FIT
         if received != _END_EPOCH:
             self._model.stop_training = True
         elif sent == _STEP:
@@ -94,7 +97,7 @@ class Voter(Client):
                 "this rank's shard is unused. Give all ranks the same number of batches.",
                 stacklevel=2,
             )
-        if self._steps and not self.has_any_left:
+        if self._steps and not self.some_rank_has_exited:
             self._checker.check()
 
     def _first_vote(self, sent: int) -> int:
@@ -130,5 +133,5 @@ def end_epoch_on_all_ranks(model: keras.Model) -> bool:
     for client in hooks.clients_of(model):
         if isinstance(client, Voter):
             client.end_epoch()  # otherwise ranks with more data would be waiting in a vote
-            return not client.has_any_left
+            return not client.some_rank_has_exited
     return True

@@ -92,12 +92,14 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
             )
         gradients = as_tensors(grads)
         self._unscale_log.check_before_unscale(gradients)
-        self._note_use()
+        self._note_use_before_build()
         if sources is None:
             known = internals.known_variables(self.inner_optimizer)
             sources = known if len(known) == len(gradients) else [None] * len(gradients)
         _check_lengths(gradients, sources)
-        unscaled = map_present(Gradient.true, self._step.scaler.unscale(gradients, list(sources)))
+        unscaled = map_present(
+            Gradient.unscaled_tensor, self._step.scaler.unscale(gradients, list(sources))
+        )
         if not all(isinstance(source, tf.Tensor) for source in sources):  # not just watched inputs
             self._unscale_log.record(gradients, unscaled)
         return unscaled
@@ -207,20 +209,20 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        self._note_use()
+        self._note_use_before_build()
         return [*self._step.scaler.variables.values(), *self.inner_optimizer.variables]
 
-    def _note_use(self) -> None:
+    def _note_use_before_build(self) -> None:
         self._was_traced_unbuilt |= not (self.built or tf.executing_eagerly())
 
     def build(self, var_list: Sequence[Any]) -> None:
         if self.built:
             return
-        # A second trace doubles the wait for the first step. It is needed only if a part of the
-        # first has lacked these variables.
+        # A second trace doubles the wait for the first step. It is needed only if the first
+        # used the optimizer before these variables existed.
         needs_retrace = self._was_traced_unbuilt or tf.distribute.has_strategy()
-        unseen = contextlib.nullcontext if needs_retrace else internals.without_retracing
-        with tf.init_scope(), unseen():
+        scope = contextlib.nullcontext if needs_retrace else internals.without_retracing
+        with tf.init_scope(), scope():
             inner = self.inner_optimizer
             if not inner.built:
                 inner.build(list(var_list))

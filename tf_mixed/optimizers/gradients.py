@@ -17,43 +17,43 @@ from tf_mixed import finite, floats, internals
 
 
 class Gradient(NamedTuple):
-    """The true gradient is `scaled * factor`. A factor of None stands for 1."""
+    """The true gradient is `tensor * factor`. A factor of None stands for 1."""
 
-    scaled: Any
+    tensor: Any
     factor: tf.Tensor | None = None
     copies: Any = None  # of the true gradient, if `tf.distribute` holds one on each device
     is_local: bool | None = None  # it differs between the replicas, also after their reduction
 
     @property
     def is_sparse(self) -> bool:
-        return isinstance(self.scaled, tf.IndexedSlices)
+        return isinstance(self.tensor, tf.IndexedSlices)
 
-    def true(self) -> Any:
+    def unscaled_tensor(self) -> Any:
         if self.factor is None:
-            return self.scaled
-        return with_values(self.scaled, floats.times(values_of(self.scaled), self.factor))
+            return self.tensor
+        return with_values(self.tensor, floats.times(values_of(self.tensor), self.factor))
 
     def unscaled(self) -> Gradient:
         """The same gradient, with its factor multiplied in."""
-        return self._replace(scaled=self.true(), factor=None)
+        return self._replace(tensor=self.unscaled_tensor(), factor=None)
 
     def is_finite_as(self, dtype: tf.DType) -> tf.Tensor:
         """Whether the true gradient is finite in `dtype`, its variable's format."""
-        values = values_of(self.scaled)
+        values = values_of(self.tensor)
         if values.dtype == tf.float16 and dtype != tf.float16 and self.factor is not None:
             fits = tf.math.is_finite(floats.FLOAT16_MAX * self.factor)
             return finite.is_all_finite(values) & fits
-        return finite.is_all_finite(tf.cast(values_of(self.true()), dtype))
+        return finite.is_all_finite(tf.cast(values_of(self.unscaled_tensor()), dtype))
 
     def prepared_for(self, variable: Any) -> Gradient:
         """The same gradient, in the form from which the update runs fastest."""
-        if not tf.is_symbolic_tensor(self.scaled):
+        if not tf.is_symbolic_tensor(self.tensor):
             return self
         if not internals.in_xla():  # the update is compiled only for known shapes
-            if self.scaled.shape.is_fully_defined():
+            if self.tensor.shape.is_fully_defined():
                 return self
-            return Gradient(tf.ensure_shape(self.scaled, variable.shape), self.factor)
-        op = self.scaled.op
+            return Gradient(tf.ensure_shape(self.tensor, variable.shape), self.factor)
+        op = self.tensor.op
         if self.factor is not None and op.type == "Cast" and op.inputs[0].dtype == tf.float16:
             # The float16 form has half the bytes to read.
             return Gradient(op.inputs[0], self.factor)

@@ -49,8 +49,8 @@ class Group(abc.ABC):
     def reduce(self, variables: Sequence[Any], gradients: Gradients, observation: Any) -> Reduced:
         """The same gradients and observation for every replica.
 
-        Each gradient is None or a `Gradient`: reduce its `true()`, and wrap the result in a new
-        one. Observations take their maximum, for which there are `as_vector` and `from_vector`.
+        Each gradient is None or a `Gradient`: reduce its `unscaled_tensor()`, and wrap the result
+        in a new one. Observations take their maximum, with `as_vector` and `from_vector`.
         """
 
 
@@ -78,7 +78,7 @@ class StrategyReplicas(Group):
     def reduce(self, variables: Sequence[Any], gradients: Gradients, observation: Any) -> Reduced:
         strategy = tf.distribute.get_strategy()
         pairs = zip(gradients, variables, strict=True)
-        present = [(g.scaled, floats.backend_value(v)) for g, v in pairs if g is not None]
+        present = [(g.tensor, floats.backend_value(v)) for g, v in pairs if g is not None]
         sums = iter(strategy.extended.batch_reduce_to("SUM", present))
 
         def next_sum(_: Gradient) -> Gradient:
@@ -100,9 +100,9 @@ def _in_own_row(observation: Any) -> tf.Tensor:
     return tf.where(is_own_row, as_vector(observation), 0.0)
 
 
-# A tape that reduces scaled gradients puts a new group here, since it is never shown their
-# optimizer. Its sum is right only while all replicas hold the same scales, so an optimizer whose
-# loss it may have differentiated joins that group.
+# `DistributedGradientTape.gradient` stores a new group here, because a tape does not know the
+# optimizer. If this changes between `scale_loss` and `apply`, the optimizer adopts that group. The
+# sum of scaled gradients is right only while all ranks keep the same scales.
 LAST_TAPE_GROUP = contextvars.ContextVar[Group | None]("last_tape_group", default=None)
 
 

@@ -73,7 +73,7 @@ class PerLayerScaler(Scaler):
         """Replaces the tape's gradients by those of a second backward pass, which has sites."""
         gradients = super().unscale(raw, sources)
         scaled = [i for i, g in enumerate(gradients) if g and g.factor is not None]
-        as_is = [g.scaled for g in gradients if g and g.factor is None]
+        as_is = [g.tensor for g in gradients if g and g.factor is None]
         tensors = [values_of(raw[i]) for i in scaled]
         if (graph := self._graph_to_rewrite(tensors, sources)) is None:
             return gradients
@@ -175,8 +175,9 @@ class PerLayerScaler(Scaler):
     def _may_be_distorted(self, sites: SiteReport, outer: tf.Tensor) -> tf.Tensor:
         """Whether to skip a step that holds an op which is not known to be linear.
 
-        Such an op may hide an overflow. It also sees the outer scale, which must therefore back
-        off wherever one scale would: a clip that passes that scale's gradients cuts larger ones.
+        Such an op may hide an overflow. It also sees gradients at the outer scale, so that must
+        back off whenever a single scale would. Otherwise a clip would cut gradients that it leaves
+        alone under stock Keras.
         """
         too_high = tf.reduce_max(sites.peak) > floats.FLOAT16_MAX
         can_fall = outer > self.outer_rule().min_scale

@@ -50,7 +50,7 @@ class Step:
         if group.needs_split and split.can_defer():
             true = map_present(Gradient.unscaled, gradients)
             buckets = [
-                [true[i].scaled for i in bucket] for bucket in group.buckets(variables, true)
+                [true[i].tensor for i in bucket] for bucket in group.buckets(variables, true)
             ]
             rest = functools.partial(group.run_cross_replica, finish, variables)
             split.defer_until_after_xla(rest, true, observation, buckets=buckets)

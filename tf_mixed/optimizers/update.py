@@ -43,7 +43,9 @@ def apply_if_finite(
         applied &= tf.math.is_finite(2 * tf.add_n(norms))
 
     def update() -> None:
-        true = map_present(lambda g: g.true() if g.copies is None else g.copies, gradients)
+        true = map_present(
+            lambda g: g.unscaled_tensor() if g.copies is None else g.copies, gradients
+        )
         internals.apply_reduced(inner, true, variables)
 
     run_if(applied, update)
@@ -52,7 +54,7 @@ def apply_if_finite(
 
 
 def _check_each(checked: _Checked) -> tf.Tensor:
-    as_applied = [tf.cast(gradient.scaled, dtype) for gradient, dtype in checked]
+    as_applied = [tf.cast(gradient.tensor, dtype) for gradient, dtype in checked]
     values = list(map(values_of, as_applied))
     if tf.executing_eagerly() or xla.is_worth_compiling(values):
         return finite.all_finite(as_applied)
@@ -63,7 +65,7 @@ def _check_by_peaks(checked: _Checked) -> tf.Tensor:
     """The form for a GPU. Per-layer scales need the same peaks, and XLA finds them once."""
     usual = [g for g, dtype in checked if dtype == tf.float32]
     others = [g.is_finite_as(dtype) for g, dtype in checked if dtype != tf.float32]
-    peaks = floats.peaks([values_of(g.scaled) for g in usual])
+    peaks = floats.peaks([values_of(g.tensor) for g in usual])
     factors = tf.stack([1.0 if g.factor is None else g.factor for g in usual])
     return finite.conjunction([finite.is_all_finite(tf.maximum(peaks, 0.0) * factors), *others])
 
@@ -72,19 +74,19 @@ def _check_by_sums(checked: _Checked) -> tf.Tensor:
     """The form for a CPU. What is finite stays so under a factor of at most 1."""
     factors = {id(g.factor): g.factor for g, _ in checked if g.factor is not None}
     return finite.sums_first(
-        [(values_of(g.scaled), dtype) for g, dtype in checked],
+        [(values_of(g.tensor), dtype) for g, dtype in checked],
         lambda i: checked[i][0].is_finite_as(checked[i][1]),
         suffices=finite.conjunction([factor <= 1 for factor in factors.values()]),
     )
 
 
 def _true_values(gradient: Gradient) -> tf.Tensor:
-    return tf.cast(values_of(gradient.true()), tf.float32)
+    return tf.cast(values_of(gradient.unscaled_tensor()), tf.float32)
 
 
 def _sampled_peak(gradients: Sequence[Gradient]) -> tf.Tensor:
     samples = [
-        g._replace(scaled=tf.reshape(values_of(g.scaled), [-1])[:_SAMPLE_SIZE]) for g in gradients
+        g._replace(tensor=tf.reshape(values_of(g.tensor), [-1])[:_SAMPLE_SIZE]) for g in gradients
     ]
     return floats.largest_magnitude(tf.concat(list(map(_true_values, samples)), 0))
 

@@ -24,7 +24,7 @@ from tf_mixed.rules.outer import OuterState
 # All are exponents of two. Float16 overflows at 16, and loses precision below -14.
 FIRST_TARGET = 2.0
 FIRST_CEILING = 10.0
-# Where the ceiling and the target put a layer's largest value: from the first to the second.
+# The lowest and the highest that a layer's largest value may be, with its gradient at that bound.
 OUTPUT_AT_CEILING = (9.0, 13.0)
 OUTPUT_AT_TARGET = (3.0, 7.0)
 DRIFT = 1 / 64
@@ -42,8 +42,9 @@ class ClosedLoop:
         at a site:     the outer scale, moved as far as needed for
                        2**target <= reference * scale <= 2**ceiling, but not below the floor
         each step:     ceiling and target follow the layer's gain, so that its largest float16
-                       value lies at 2**13 and 2**7. They fall at once and rise slowly, but the
-                       ceiling never lags by over 4, nor does the target near underflow
+                       value lies at 2**13 and 2**7. They fall at once, and rise by DRIFT per step.
+                       The ceiling stays within 4 powers of two of its ideal value. So does the
+                       target, if a gradient came near underflow
         an overflow:   lowers the scale by 2**12, where it began
 
     The reference comes from this step, so a jump in the loss cannot overflow.
@@ -144,8 +145,10 @@ class _Chooser:
         reference = floats.peak(site.gradient) if site.hint is None else site.hint
         peak = reference if site.hint is None else None
         inverse = floats.inverse_power_of_two(reference)
-        is_capped = tf.minimum(self.highest[site.column] * inverse, 1.0)
-        wanted = tf.maximum(tf.maximum(is_capped, self.lowest[site.column] * inverse), self.floor)
+        capped_scale = tf.minimum(self.highest[site.column] * inverse, 1.0)
+        wanted = tf.maximum(
+            tf.maximum(capped_scale, self.lowest[site.column] * inverse), self.floor
+        )
         # A mask further on may drop an infinity. The other entries must survive until then.
         usable = (reference > 0) & (reference < math.inf)
         return Choice(as_scale(tf.where(usable, wanted, 1.0)), reference, peak)

@@ -23,8 +23,8 @@ class LayerState(NamedTuple):
     """Float32 vectors with an entry per column, and one scalar."""
 
     scale: tf.Tensor  # the scale last measured, the outer scale included
-    target: tf.Tensor  # log2 of the lowest magnitude at which a site leaves its gradient
-    ceiling: tf.Tensor  # log2 of the highest
+    target: tf.Tensor  # log2 of the lower bound on a site's scaled gradient
+    ceiling: tf.Tensor  # log2 of the upper bound
     floor: tf.Tensor  # the lowest scale that any site may take, or 0
 
     def as_table(self) -> tf.Tensor:

@@ -55,7 +55,7 @@ class OuterRule:
 
     - When three or more non-finite losses in a row end, the scale from before them returns. It
       backs off meanwhile, because a loss can overflow while its gradients only need a lower scale.
-    - Scattered non-finite losses back off at most eight times more often than the scale grows.
+    - Isolated non-finite losses cause at most eight backoffs. Each growth allows one more.
     - If the first applied step after eight or more skips has room for a scale 2**8 times larger,
       the scale takes that room, up to the last scale that worked. One overflow undoes that.
     """

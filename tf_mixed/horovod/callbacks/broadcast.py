@@ -54,7 +54,7 @@ class BroadcastGlobalVariablesCallback(LockstepCallback):
             raise ValueError(f"`root_rank` must be below {raw.size()}. Received: {self.root_rank}")
         if not self.team.is_global and self.root_rank not in (ranks := self.team.process_set.ranks):
             raise ValueError(f"`root_rank` must be one of {ranks}. Received: {self.root_rank}")
-        layers = internals.all_layers(self.model) if self.team.is_shared else []
+        layers = internals.all_layers(self.model) if self.team.is_distributed else []
         if any(isinstance(x, keras.layers.BatchNormalization) and x.synchronized for x in layers):
             warnings.warn(
                 "`synchronized=True` has no effect under Horovod. Use "

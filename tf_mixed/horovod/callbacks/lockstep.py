@@ -1,4 +1,7 @@
-"""The callback that holds the ranks' votes. Every `fit` of a distributed optimizer has one."""
+"""The callback that holds the ranks' votes. Every `fit` of a distributed optimizer has one.
+
+Importing this module registers the two hooks at its end, which prepare such a `fit`.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +39,7 @@ class LockstepCallback(keras.callbacks.Callback):
         # The optimizer's ranks vote. The broadcast may reach more ranks than those.
         teams = [group.exchange.team for group in groups_of(model)]
         team = next((t for t in teams if t.is_global), teams[0]) if teams else self.team
-        if not (team.is_shared or (self.broadcasts and self.team.is_shared)):
+        if not (team.is_distributed or (self.broadcasts and self.team.is_distributed)):
             return
         checker = WeightChecker(
             model, team, self.local_variables, self.check_every, self.root_rank, self.broadcasts
@@ -44,6 +47,7 @@ class LockstepCallback(keras.callbacks.Callback):
         self._voter = Voter(model, team, checker, self.before_first_step)
         hooks.split_train_function(model)  # a tape may hold collectives that no optimizer knows of
         hooks.attach(model, self._voter)
+        hooks.call_after_callbacks(self._voter.finish)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._voter:
@@ -64,9 +68,9 @@ class LockstepCallback(keras.callbacks.Callback):
 
 
 def _prepare_train_function(model: keras.Model) -> None:
-    for index, group in enumerate(groups := groups_of(model)):
+    for index, group in enumerate(groups_of(model)):
         group.index_in_model = index
-    if any(group.needs_split for group in groups):
+    if _has_distributed_optimizer(model):
         hooks.split_train_function(model)
         hooks.runner_of(model).missing_vote_warning = (
             "tf_mixed could not attach to this training loop, which is not `keras.Model.fit`. So "
@@ -75,11 +79,21 @@ def _prepare_train_function(model: keras.Model) -> None:
         )
 
 
-def _add_to_fit(callbacks: keras.callbacks.CallbackList) -> None:
-    has_one = any(isinstance(callback, LockstepCallback) for callback in callbacks.callbacks)
-    if not has_one and any(group.needs_split for group in groups_of(callbacks.model)):
+def _add_to_fit(model: keras.Model, callbacks: keras.callbacks.CallbackList) -> None:
+    if _has_distributed_optimizer(model) and not _holds_lockstep(callbacks):
         callbacks.callbacks.insert(0, callback := LockstepCallback())
-        callback.set_model(callbacks.model)
+        callback.set_model(model)
+
+
+def _has_distributed_optimizer(model: keras.Model) -> bool:
+    """A tape's group does not count. A rank that has not taken a step yet would lack it."""
+    return any(group.needs_split and not group.by_tape for group in groups_of(model))
+
+
+def _holds_lockstep(callback: keras.callbacks.Callback) -> bool:
+    if isinstance(callback, keras.callbacks.CallbackList):
+        return any(map(_holds_lockstep, callback.callbacks))
+    return isinstance(callback, LockstepCallback)
 
 
 hooks.AFTER_TRAIN_FUNCTION.append(_prepare_train_function)

@@ -15,7 +15,7 @@ from horovod.common.exceptions import HorovodInternalError
 
 from tf_mixed import floats, internals
 from tf_mixed.horovod import sharing
-from tf_mixed.horovod.group import ranks_of
+from tf_mixed.horovod.group import group_of
 from tf_mixed.horovod.team import Team, is_elastic
 from tf_mixed.optimizers.base import ScalingOptimizer, step_of
 
@@ -139,8 +139,8 @@ class KerasState(TensorFlowState):
             if isinstance(optimizer, ScalingOptimizer):
                 for variable in step_of(optimizer).scaler.local_variables:
                     variable.read_and_reset()
-            if (ranks := ranks_of(optimizer)) and ranks.window:
-                ranks.window.discard()
+            if (group := group_of(optimizer)) and group.accumulator:
+                group.accumulator.discard()
 
     def restore(self) -> None:
         self.reset()
