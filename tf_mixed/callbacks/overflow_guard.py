@@ -125,7 +125,8 @@ class OverflowGuard(keras.callbacks.Callback):
         optimizer = max(self._optimizers, key=_consecutive_skips_of)
         batches = self.model.distribute_strategy.experimental_local_results(batch)
         explanation = cause.explain(self.model, batches, _scales_to_try(optimizer))
-        self.message = f"The last {self._skips_in_a_row} steps were skipped. {explanation} {consequence}".strip()
+        skipped = f"The last {self._skips_in_a_row} steps were skipped."
+        self.message = f"{skipped} {explanation} {consequence}".strip()
         warnings.warn(self.message, stacklevel=2)
 
 
