@@ -16,7 +16,7 @@ from tf_mixed.backward.plan import Plan, Site
 from tf_mixed.backward.trace import Node, Role, Value
 from tf_mixed.graph import axes, op_types
 from tf_mixed.graph.call import Call
-from tf_mixed.rules.layers import Chooser, Product, SiteView
+from tf_mixed.rules.layers import Chooser, LayerObservation, Product, SiteView
 
 # Ops that multiply a gradient by a derivative, and those by which the tape computes derivatives.
 _FACTORS = frozenset({"DivNoNan", "Mul", "MulNoNan", "RealDiv"})
@@ -39,12 +39,12 @@ class Scaled(NamedTuple):
 
 def emit(
     plan: Plan, chooser: Chooser, wide_lists: bool, columns: int
-) -> tuple[list[Scaled], observe.Findings]:
+) -> tuple[list[Scaled], LayerObservation]:
     """The outputs of the plan's body, and what was measured on the way."""
     emitter = _Emitter(plan, chooser, wide_lists)
     table = emitter.run([])
     outputs = [emitter.current(value) for value in plan.body.outputs]
-    return outputs, observe.findings(plan, table, columns)
+    return outputs, observe.by_column(plan, table, columns)
 
 
 class _Emitter:

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_mixed import floats
 from tf_mixed.backward.plan import Origin, Plan
-from tf_mixed.rules.layers import SiteReport
+from tf_mixed.rules.layers import LayerObservation, SiteReport
 
 _FIELDS = len(SiteReport._fields)
 # A tensor whose largest entry lies below this, at a site's scale, is near the end of float16.
@@ -24,11 +24,6 @@ _OVERFLOWED = 2.0**25
 # An overflow that no scale cures must not push a gradient out of float16's range.
 _HIGHEST_GUESSED_GAIN = 2.0**30
 _LARGEST_TABLE = 2**14
-
-
-class Findings(NamedTuple):
-    by_column: SiteReport
-    inverse_fed_scale: tf.Tensor  # by column: that of the site which feeds its variable
 
 
 class _Reading(NamedTuple):
@@ -146,7 +141,8 @@ def blank(plan: Plan) -> tf.Tensor:
     return tf.zeros([sum(len(part.sites) + 1 for part in plan.with_blocks()), _FIELDS])
 
 
-def findings(plan: Plan, table: tf.Tensor, columns: int) -> Findings:
+def by_column(plan: Plan, table: tf.Tensor, columns: int) -> LayerObservation:
+    """Its figures are relative to the outer scale, which the caller takes into account."""
     rows: list[set[int]] = [set() for _ in range(columns)]
     feeding: list[set[int]] = [set() for _ in range(columns)]
     first = 0
@@ -158,8 +154,8 @@ def findings(plan: Plan, table: tf.Tensor, columns: int) -> Findings:
         first += len(part.sites) + 1
         rows[0].add(first - 1)
     inverse_scale = SiteReport(*tf.unstack(table, axis=1)).inverse_scale
-    by_column = SiteReport(*tf.unstack(_maxima(table, rows), axis=1))
-    return Findings(by_column, _maxima(inverse_scale, feeding))
+    sites = SiteReport(*tf.unstack(_maxima(table, rows), axis=1))
+    return LayerObservation(sites, _maxima(inverse_scale, feeding))
 
 
 def _finite_peak(wide: tf.Tensor) -> tf.Tensor:

@@ -147,10 +147,6 @@ class _Upstream(NamedTuple):
     enters_attention: bool = False  # it is about to enter one
     summed: int | None = None  # the site of a product, of whose output it is a plain sum
 
-    @property
-    def has_one_source(self) -> bool:
-        return len(self.origin.sources) == 1
-
 
 class _Planner:
     def __init__(
@@ -180,28 +176,21 @@ class _Planner:
         if not outputs or node.role in (Role.KEPT, Role.PLAIN):
             return
         distance, column = min(downstream[:2] for downstream in outputs)
-        product, passes = is_product(node), _moves(node, op_types.LAYOUT)
-        downstream = _Downstream(
+        first, product, passes = outputs[0], is_product(node), _moves(node, op_types.LAYOUT)
+        has_later_product = bool(node.bodies) or any(d.has_later_product for d in outputs)
+        passed_on = first.nonfinal_products if passes else 0
+        found = _Downstream(
             distance + 1,
             column,
-            feeds_product=product or (passes and outputs[0].feeds_product),
-            pooled=_moves(node, _POOLING) or (passes and outputs[0].pooled),
-            has_later_product=product
-            or bool(node.bodies)
-            or any(a.has_later_product for a in outputs),
-            masked=not product and (_can_drop(node) or any(a.masked for a in outputs)),
-            nonfinal_products=outputs[0].has_later_product
-            if product
-            else outputs[0].nonfinal_products
-            if passes
-            else 0,
+            feeds_product=product or (passes and first.feeds_product),
+            pooled=_moves(node, _POOLING) or (passes and first.pooled),
+            has_later_product=product or has_later_product,
+            masked=not product and (_can_drop(node) or any(d.masked for d in outputs)),
+            nonfinal_products=first.has_later_product if product else passed_on,
         )
         for value in node.gradient_inputs:
-            self.downstream[value] = (
-                downstream.merged(self.downstream[value])
-                if value in self.downstream
-                else downstream
-            )
+            earlier = self.downstream.get(value)
+            self.downstream[value] = found.merged(earlier) if earlier else found
             self.uses[value] += 1
 
     def _place(self, node: Node) -> None:
@@ -229,10 +218,7 @@ class _Planner:
     def _stays_narrow(self, node: Node) -> bool:
         if node.role is not Role.LINEAR:
             return False
-        sites = {
-            self.upstream.get(node.inputs[position], _Upstream()).site
-            for position in node.positions
-        }
+        sites = {self.upstream.get(node.inputs[i], _Upstream()).site for i in node.positions}
         # XLA would read all the terms of a wide sum again in each of its consumers.
         is_sum = node.op.type == "AddN" and node.outputs[0].is_float16
         # A cast to float32 is put off, so that the finite check reads half the bytes.
@@ -282,12 +268,8 @@ class _Planner:
         if downstream is None or not (value.is_gradient and value.is_float16):
             return
         # A residual stream lives from one block to the next, so it is stored.
-        is_stream = (
-            upstream.joined
-            and self.uses[value] > 1
-            and downstream.has_later_product
-            and not self.nested
-        )
+        is_reused_sum = upstream.joined and self.uses[value] > 1
+        is_stream = is_reused_sum and downstream.has_later_product and not self.nested
         if upstream.site is None:
             needs_site = downstream.feeds_product or downstream.pooled or is_stream
         else:
@@ -311,12 +293,8 @@ class _Planner:
         """Attention's four products share one site: to measure its scores would cost too much."""
         if self.before_products or self.plan.measures_all or upstream.joined:
             return False
-        inside = upstream.attention_products > 0 or downstream.nonfinal_products > 1
-        return (
-            inside
-            and upstream.attention_products + (downstream.nonfinal_products > 1) <= 2
-            and upstream.has_one_source
-        )
+        products = upstream.attention_products + (downstream.nonfinal_products > 1)
+        return 0 < products <= 2 and len(upstream.origin.sources) == 1
 
     def _site(
         self, downstream: _Downstream, upstream: _Upstream, idle: bool
@@ -329,12 +307,11 @@ class _Planner:
         return self.plan.sites[-1], _Upstream(origin, site=number, latest=latest)
 
     def _note_widening(self, value: Value) -> _Upstream:
-        """Notes that a gradient is widened."""
         upstream = self.upstream.get(value, _Upstream())
+        if not upstream.passed_product:
+            return upstream
         # If another site follows, an overflow shows there, so save the read that measuring costs.
-        if upstream.passed_product and (
-            self.plan.measures_all or not self.downstream[value].has_later_product
-        ):
+        if self.plan.measures_all or not self.downstream[value].has_later_product:
             assert upstream.site is not None
             self.plan.measured_products[value] = upstream.site
         return upstream
@@ -356,13 +333,7 @@ class _Planner:
         # A loop carries a gradient to its next trip, even if nothing reads the last one.
         carried = _Downstream(nearest[0] + len(body.nodes), nearest[1], has_later_product=True)
         results = {
-            value: _Downstream(
-                downstream.distance,
-                downstream.column,
-                has_later_product=downstream.has_later_product,
-            )
-            if downstream
-            else carried
-            for value, downstream in zip(body.outputs, known, strict=False)
+            value: _Downstream(*d[:2], has_later_product=d.has_later_product) if d else carried
+            for value, d in zip(body.outputs, known, strict=False)
         }
         return _Planner(body, results, self.before_products, self.has_unknown, nested=True).plan

@@ -78,15 +78,14 @@ def _has_too_many_axes(axes: Axes) -> bool:
 
 
 def all_in(
-    dtype: tf.DType, from_forward: Reusable = _NOTHING
+    dtype: tf.DType, reusable: Reusable = _NOTHING
 ) -> contextlib.AbstractContextManager[None]:
     """Has `multiply` run every float32 product that TensorFlow is asked for meanwhile."""
-    return calls.handled_by(
-        calls.Handler(functools.partial(multiply, dtype, from_forward=from_forward)), dtype
-    )
+    handler = calls.Handler(functools.partial(multiply, dtype, reusable=reusable))
+    return calls.handled_by(handler, dtype)
 
 
-def multiply(dtype: tf.DType, call: Call, from_forward: Reusable = _NOTHING) -> tf.Tensor:
+def multiply(dtype: tf.DType, call: Call, reusable: Reusable = _NOTHING) -> tf.Tensor:
     """The float32 result. Its gradient scales itself, and so needs no loss scale."""
     if (axes := _narrow_axes(call)) is None:
         return calls.run(call)
@@ -98,10 +97,10 @@ def multiply(dtype: tf.DType, call: Call, from_forward: Reusable = _NOTHING) -> 
     with tf.name_scope(linearity.SELF_SCALED):
         with internals.not_recorded():
             if dtype == tf.float16:
-                product, result, reusable = _in_float16(call, axes, from_forward)
+                product, result, narrowed = _in_float16(call, axes, reusable)
             else:  # bfloat16 has float32's range
                 product = calls.run(call, [tf.cast(operand, dtype) for operand in call.operands])
-                result, reusable = tf.cast(product, tf.float32), []
+                result, narrowed = tf.cast(product, tf.float32), []
             # If TensorFlow dropped our gradient, it would use those of the ops above, which
             # underflow silently. Have it raise instead.
             result = gradients.without_gradient(result, call.operands, _LOST_GRADIENT)
@@ -109,10 +108,10 @@ def multiply(dtype: tf.DType, call: Call, from_forward: Reusable = _NOTHING) -> 
             "dtype": dtype.name,
             "op": call.op_type,
             "attributes": (call if tf.executing_eagerly() else Call.of(product.op)).attributes,
-            "operands": [(operand.scale_axes, operand.log2_bound) for operand in reusable],
-            "result": _scale_axes_of_result(axes, reusable),
+            "operands": [(operand.scale_axes, operand.log2_bound) for operand in narrowed],
+            "result": _scale_axes_of_result(axes, narrowed),
         }
-        saved = [tensor for operand in reusable for tensor in operand[:2]]
+        saved = [tensor for operand in narrowed for tensor in operand[:2]]
         return gradients.attach(_RULE, settings, result, inputs, saved)
 
 
@@ -137,39 +136,33 @@ def _flattened(dtype: tf.DType, call: Call) -> tf.Tensor:
 
 
 def _in_float16(
-    call: Call, axes: Axes, from_forward: Reusable
+    call: Call, axes: Axes, reusable: Reusable
 ) -> tuple[tf.Tensor, tf.Tensor, list[Operand]]:
     """The float16 product, the float32 result, and the operands that its gradient can use again."""
     # In the backward pass, reuse the float16 operand that the forward pass saved.
-    for index, saved_index in ((0, 1), (1, 0)):
-        other = next(
-            (o for wide, o in from_forward.narrowed if wide is call.operands[saved_index]), None
-        )
-        is_gradient = call.operands[index] is from_forward.upstream
-        if (
-            other
-            and is_gradient
-            and (found := _gradient_times_saved(call, axes, index, other, from_forward))
-        ):
+    for index, saved in enumerate(reversed(call.operands)):
+        other = next((narrow for wide, narrow in reusable.narrowed if wide is saved), None)
+        is_gradient = call.operands[index] is reusable.upstream
+        if other and is_gradient and (found := _times_saved(call, axes, index, other, reusable)):
             return *found, []
     chosen = zip(call.operands, slices.choose(call, axes), strict=True)
     pair = [operands.narrowed(wide, *how) for wide, how in chosen]
     return *_product(call, axes, pair), pair
 
 
-def _gradient_times_saved(
-    call: Call, axes: Axes, index: int, other: Operand, from_forward: Reusable
+def _times_saved(
+    call: Call, axes: Axes, index: int, other: Operand, reusable: Reusable
 ) -> tuple[tf.Tensor, tf.Tensor] | None:
     """Multiplies the gradient at `index` by a narrow operand of the forward pass, if it can."""
     wide, order = call.operands[index], -1 if index else 1
     if set(other.scale_axes) <= set(axes.kept(1 - index)):
-        scale_axes = [axis for axis in from_forward.slice_axes if axis in axes.kept(index)]
+        scale_axes = [axis for axis in reusable.slice_axes if axis in axes.kept(index)]
         bound = operands.LOG2_MAX_PRODUCT - other.log2_bound
         operand = operands.narrowed(wide, scale_axes, bound, is_gradient=True)
         return _product(call, axes, [operand, other][::order])
     if not operands.can_fold(axes, index, other):
         return None
-    operand = operands.narrowed_with_scales_of(wide, from_forward.slice_axes, axes, index, other)
+    operand = operands.narrowed_with_scales_of(wide, reusable.slice_axes, axes, index, other)
     product = calls.run(call, [operand.narrow, other.narrow][::order])
     return product, _unscaled(product, operand, axes, index)
 
@@ -217,8 +210,8 @@ def _gradients(
         (call.operands[i], Operand(saved[2 * i], saved[2 * i + 1], *description))
         for i, description in enumerate(settings["operands"])
     ]
-    from_forward = Reusable(narrowed, upstream, settings["result"])
-    with all_in(tf.as_dtype(settings["dtype"]), from_forward):
+    reusable = Reusable(narrowed, upstream, settings["result"])
+    with all_in(tf.as_dtype(settings["dtype"]), reusable):
         return _gradients_in_float32(settings, tensors, upstream)
 
 

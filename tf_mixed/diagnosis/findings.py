@@ -85,9 +85,8 @@ def _explained(
         name = op[op.lastindex or 0] if op else "an op"
         return _finding(trials, layer, name, "type error", point.backward)
 
-    causes = _inside([x for x in layers if not keeping.only_holds_layers(x, trials.model)]) or {
-        point.layer
-    }
+    computing = [x for x in layers if not keeping.only_holds_layers(x, trials.model)]
+    causes = _inside(computing) or {point.layer}
     ops = list(run.ops)
     if not point.backward:  # take the ops of those layers, and the ops just before the point
         end, is_between = (
@@ -128,11 +127,7 @@ class _OpComparison(NamedTuple):
     @property
     def operands(self) -> list[tuple[TensorSample, TensorSample]]:
         pairs = zip(self.seen[1], self.reference[1], strict=False)
-        return [
-            (seen, reference)
-            for seen, reference in pairs
-            if seen.entries.shape == reference.entries.shape
-        ]
+        return [(a, b) for a, b in pairs if a.entries.shape == b.entries.shape]
 
     @property
     def kind(self) -> str:

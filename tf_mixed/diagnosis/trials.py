@@ -52,9 +52,8 @@ class Trials:
     @property
     def fails_in_float32(self) -> bool:
         """Whether the loss is not finite in float32 either."""
-        return any(
-            g.not_finite for point, g in self.reference.points.items() if point.what == "loss"
-        )
+        points = self.reference.points
+        return any(points[point].not_finite for point in points if point.what == "loss")
 
     def in_float32(self, scales: Sequence[float], with_ops: bool = False) -> Recording:
         with probe.in_float32(self.model):
@@ -81,9 +80,8 @@ class Trials:
         for point, sample in run.points.items():
             error = sample.error(self.reference.points.get(point, sample))
             # A loss may be a difference near zero. Its gradients tell whether it is right.
-            if TOLERATED < error < math.inf and (
-                point.what == "loss" or point in self._noisy_points
-            ):
+            is_off = TOLERATED < error < math.inf
+            if is_off and (point.what == "loss" or point in self._noisy_points):
                 error = 0.0
             found[point] = error
         return found
@@ -171,9 +169,8 @@ def find_layers_to_keep(
             is_whole = not point.backward or trial.error is None
             return is_whole and trials.progress(trial) > trials.progress(run)  # noqa: B023
 
-        tried.append(
-            LayersToKeep(_minimal_subset([x for x in owners if x not in so_far], passes), trials)
-        )
+        candidates = [layer for layer in owners if layer not in so_far]
+        tried.append(LayersToKeep(_minimal_subset(candidates, passes), trials))
         if not tried[-1].layers:
             return found + tried
         run = trials.run([*kept, *layers_in(tried)])

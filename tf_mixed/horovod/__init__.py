@@ -9,48 +9,7 @@ if importlib.util.find_spec("horovod") is None:
         "Run `tf-mixed install-horovod`."
     )
 try:
-    from horovod.tensorflow import (
-        Adasum,
-        Average,
-        Compression,
-        Max,
-        Min,
-        ProcessSet,
-        Product,
-        Sum,
-        add_process_set,
-        allgather_object,
-        broadcast_object,
-        ccl_built,
-        cross_rank,
-        cross_size,
-        cuda_built,
-        ddl_built,
-        global_process_set,
-        gloo_built,
-        gloo_enabled,
-        is_homogeneous,
-        is_initialized,
-        join,
-        local_rank,
-        local_rank_op,
-        local_size,
-        local_size_op,
-        mpi_built,
-        mpi_enabled,
-        mpi_threads_supported,
-        nccl_built,
-        process_set_included_op,
-        rank,
-        rank_op,
-        remove_process_set,
-        rocm_built,
-        shutdown,
-        size,
-        size_op,
-        start_timeline,
-        stop_timeline,
-    )
+    import horovod.tensorflow as _horovod
 except Exception as error:  # a wrong build fails in the loader, with TensorFlow's own error types
     raise ImportError(
         f"Horovod is installed but does not load with this TensorFlow ({error}). "
@@ -92,6 +51,8 @@ __all__ = [
     "process_set_included_op", "rank", "rank_op", "reducescatter", "remove_process_set",
     "rocm_built", "shutdown", "size", "size_op", "start_timeline", "stop_timeline",
 ]  # fmt: skip
+# The names that were not imported above are Horovod's own.
+globals().update({name: getattr(_horovod, name) for name in __all__ if name not in globals()})
 
 _FOR_TENSORFLOW_1 = {
     "broadcast_global_variables": "broadcast_variables",

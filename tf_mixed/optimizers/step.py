@@ -89,15 +89,14 @@ class Step:
         """Returns `run(function, *arguments)`, which uses XLA where that helps a plain graph."""
         written = [*variables, *inner.variables, *self.scaler.variables.values()]
         places = {floats.backend_value(variable).device for variable in written}
+        follows_collective = group.needs_split and devices.may_use_xla()
         calls_directly = (
             internals.will_be_compiled()
             or tf.executing_eagerly()  # a debugger must be able to step into it
             or not group.has_plain_variables
             or len(places) > 1
             or any(g and g.is_sparse for g in gradients)  # XLA compiles again for each length
-            or not (
-                xla.is_worth_compiling(variables) or (group.needs_split and devices.may_use_xla())
-            )
+            or not (xla.is_worth_compiling(variables) or follows_collective)
         )
         if calls_directly:
             return lambda function, *arguments: function(*arguments)

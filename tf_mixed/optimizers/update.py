@@ -43,9 +43,7 @@ def apply_if_finite(
         applied &= tf.math.is_finite(2 * tf.add_n(norms))
 
     def update() -> None:
-        true = map_present(
-            lambda g: g.unscaled_tensor() if g.copies is None else g.copies, gradients
-        )
+        true = [g and (g.unscaled_tensor() if g.copies is None else g.copies) for g in gradients]
         internals.apply_reduced(inner, true, variables)
 
     run_if(applied, update)

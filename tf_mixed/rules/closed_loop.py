@@ -67,11 +67,8 @@ class ClosedLoop:
         shortfall = _single_scale(observed, outer) * tf.reduce_max(sites.inverse_scale)
         # A floor lies below the single scale on purpose, so then skip only for a large shortfall,
         # and seldom.
-        is_short = tf.where(
-            floor > 0,
-            (shortfall > 4) & (outer.step_counter >= UNDERFLOW_SKIP_INTERVAL),
-            shortfall > 1.5,
-        )
+        is_due = outer.step_counter >= UNDERFLOW_SKIP_INTERVAL
+        is_short = tf.where(floor > 0, (shortfall > 4) & is_due, shortfall > 1.5)
         may_have_underflowed = is_short & tf.reduce_any(sites.near_underflow > 0) & ~overflowed
         raised = sites.inverse_scale * outer.dynamic_scale < 0.75
         only_raised = overflowed & tf.reduce_all(raised | tf.equal(sites.overflow_gain, 0))
@@ -94,9 +91,7 @@ class ClosedLoop:
         ceiling = follow(state.ceiling, OUTPUT_AT_CEILING, rises_at_once=True)
         # Raise the target slowly: it alone remembers an overflow in a value that is not measured.
         is_capped = sites.inverse_scale * outer.dynamic_scale > 1.5  # the ceiling set the scale
-        target = follow(
-            state.target, OUTPUT_AT_TARGET, rises_at_once=(sites.near_underflow > 0) & ~is_capped
-        )
+        target = follow(state.target, OUTPUT_AT_TARGET, (sites.near_underflow > 0) & ~is_capped)
         # Lower the target after each overflow, until the site follows the outer scale down.
         target = tf.where(blamed, tf.clip_by_value(state.target - BACKOFF, -LIMIT, target), target)
         scale = tf.where(applied, measured_scale(state, observed), state.scale)
@@ -111,21 +106,16 @@ class ClosedLoop:
         outer: OuterState,
         overflowed: tf.Tensor,
     ) -> tf.Tensor:
-        floor, fitting = (
-            tf.minimum(state.floor, outer.dynamic_scale),
-            _single_scale(observed, outer),
-        )
+        floor = tf.minimum(state.floor, outer.dynamic_scale)
         # The floor follows stock's scale exactly, until that has cost a few skipped steps.
         has_used_free_skips = outer.skipped_steps >= FREE_SKIPS
-        margin = tf.where(
-            tf.reduce_any(observed.sites.near_underflow > 0),
-            tf.where(has_used_free_skips, 2.0, 1.0),
-            8.0,
-        )
+        is_near_underflow = tf.reduce_any(observed.sites.near_underflow > 0)
+        margin = tf.where(is_near_underflow, tf.where(has_used_free_skips, 2.0, 1.0), 8.0)
         backoff = tf.where(has_used_free_skips & tf.equal(outer.consecutive_skips, 0), 8.0, 2.0)
         headroom = floats.FLOAT16_MAX / tf.reduce_max(observed.sites.peak) / margin
         floor = tf.minimum(tf.where(overflowed, floor / backoff, floor), headroom)
-        return tf.where(self.verdict(state, observed, outer).may_have_underflowed, fitting, floor)
+        is_reset = self.verdict(state, observed, outer).may_have_underflowed
+        return tf.where(is_reset, _single_scale(observed, outer), floor)
 
 
 def _single_scale(observed: LayerObservation, outer: OuterState) -> tf.Tensor:
