@@ -69,7 +69,7 @@ def test_a_last_call_follows_every_callback_once_also_from_a_nested_list():
 def test_other_lists_leave_the_clients_alone():
     model, steps = compiled(run_eagerly=True), []
 
-    def run_lists(*_):
+    def run_lists(batch, logs):
         for owner in (model, None):
             callbacks = keras.callbacks.CallbackList(model=owner)
             callbacks.on_train_begin()
