@@ -59,8 +59,9 @@ FOUND = [
     (check_per_layer_scales, Case(recurrent, (vectorized_map, function, cond), (), "graph")),
     # The same, where only the loop that it entered knew.
     (check_per_layer_scales, Case(recurrent, (map_fn,), (while_loop,), "xla")),
-    # A loaded export kept its saved gradient, which held a tensor of another graph.
-    (check_autocast, Case(grouped, (), (vectorized_map, exported, exported), "graph")),
+    # A loaded export kept its saved gradient, which held a tensor of another graph. Without
+    # XLA, TensorFlow can run this case only on the CPUs for which it uses oneDNN.
+    (check_autocast, Case(grouped, (), (vectorized_map, exported, exported), "xla")),
 ]
 
 
