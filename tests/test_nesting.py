@@ -66,7 +66,7 @@ FOUND = [
 
 
 @pytest.mark.parametrize(
-    ("check", "case"), marks.every_other(FOUND), ids=[str(case) for _, case in FOUND]
+    ("check", "case"), marks.every_other(FOUND), ids=lambda x: getattr(x, "__name__", str(x))
 )
 def test_cases_that_once_failed(check, case):
     check(case, *nesting.reference(case))
