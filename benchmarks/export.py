@@ -18,6 +18,8 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks import workloads
+from tf_mixed import retaking
+from tf_mixed.casting import marking
 from tf_mixed.fit import rollback
 
 # A method without a suffix skips a step in the form that the package would choose.
@@ -25,6 +27,7 @@ METHODS = (
     *workloads.WRAPPERS,
     *(f"dynamic+{form}" for form in ("loop", "conditional", "selection")),
     "dynamic+OverflowGuard",
+    "autocast+measuring",
 )
 _LARGEST_STORED = 1000
 
@@ -35,6 +38,10 @@ def program(
     """One step as a `replay` program, and the values of its arguments."""
     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     take_step = model.train_step
+    if form != "measuring" and marking.is_on(model):
+        take_step = retaking.step_with_ledger(model, frozenset(), [])
+    if form == "measuring":
+        form = ""
     if form == "OverflowGuard":  # compiled here with the step, where `fit` runs it around that
         skips = rollback.Skips([model.optimizer.skipped_steps])
         form, take_step = "", rollback.around(take_step, model, skips)

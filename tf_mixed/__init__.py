@@ -8,6 +8,7 @@ import sys as _sys
 from tf_mixed import environment as _environment  # noqa: F401  (checks Keras, so comes first)
 
 # isort: split
+from tf_mixed import retaking as _retaking  # noqa: F401  (hooks into `fit`)
 from tf_mixed import sync_batch_norm as _sync_batch_norm  # noqa: F401  (lets Keras load its class)
 from tf_mixed.autocasting import autocast, autocast_summary
 from tf_mixed.callbacks.monitor import LossScaleMonitor

@@ -16,7 +16,7 @@ import threading
 import traceback
 import types
 import uuid
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -29,7 +29,7 @@ from tensorflow.python.eager.polymorphic_function import (
     function_context,
     polymorphic_function,
 )
-from tensorflow.python.framework import op_callbacks, ops
+from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, ops
 from tensorflow.python.ops import (
     control_flow_util,
     gen_random_ops,
@@ -71,6 +71,22 @@ def compiled_later() -> contextlib.AbstractContextManager[None]:
 
 def will_be_compiled() -> bool:
     return in_xla() or _COMPILED_LATER.get()
+
+
+_XLA_MARK = "_XlaCompile"
+
+
+def mark_for_xla(graph: tf.Graph, op_types: Container[str]) -> None:
+    """Has TensorFlow compile the graph's ops of these types in clusters, those to come included."""
+    mark = tf.compat.v1.AttrValue(b=True)
+    for op in graph.get_operations():
+        if op.type in op_types and _XLA_MARK not in op.node_def.attr:
+            op._set_attr(_XLA_MARK, mark)
+    graph._attr_scope_map.setdefault(_XLA_MARK, lambda node: mark if node.op in op_types else None)
+
+
+def marks_for_xla(graph: tf.Graph | None) -> bool:
+    return graph is not None and _XLA_MARK in graph._attr_scope_map
 
 
 def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
@@ -237,6 +253,17 @@ def is_stateful(op: tf.Operation) -> bool:
 def side_effects(graph: tf.Graph) -> list[tf.Operation]:
     """The ops of a traced function that run whether or not its results need them."""
     return list(graph.control_outputs)
+
+
+def written_handles(op: tf.Operation) -> list[tf.Tensor]:
+    """Those of its resource inputs that an op may change."""
+    return list(auto_control_deps_utils.get_read_write_resource_inputs(op)[1])
+
+
+def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
+    """None for the handle of anything but a variable."""
+    elements = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return tf.as_dtype(elements[0].dtype) if len(elements) == 1 else None
 
 
 def called_graphs(op: tf.Operation) -> dict[str, list[tf.Graph]]:

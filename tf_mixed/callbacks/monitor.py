@@ -30,10 +30,11 @@ if TYPE_CHECKING:
 class LossScaleMonitor(keras.callbacks.Callback):
     """Adds the scales and the skipped steps to the logs, and records each layer's scale.
 
-    The logs get `loss_scale` and `skipped_steps`, and under per-layer scales `layer_scale_min` and
-    `layer_scale_max`. Every other callback sees them, whatever the order. A `TensorBoard` callback
-    also gets a histogram of the layers' scales for each epoch. If the model holds several
-    optimizers, `loss_scale` is the first one's, and the rest is of all.
+    The logs get `loss_scale` and `skipped_steps`, under per-layer scales `layer_scale_min` and
+    `layer_scale_max`, and under `autocast` `retaken_steps`. Every other callback sees them,
+    whatever the order. A `TensorBoard` callback also gets a histogram of the layers' scales for
+    each epoch. If the model holds several optimizers, `loss_scale` is the first one's, and the rest
+    is of all.
 
     Args:
         every: The steps between samples of the layers' scales.
@@ -132,6 +133,8 @@ class LossScaleMonitor(keras.callbacks.Callback):
         if is_epoch_end:
             self._sample()
         logs = {"loss_scale": self._outer_scale(), "skipped_steps": self._skipped or 0}
+        if any(step_of(optimizer).memory for optimizer in self._optimizers):
+            logs["retaken_steps"] = sum(optimizer.retaken_steps for optimizer in self._optimizers)
         if scales := self._layer_scales.values():
             logs.update(layer_scale_min=min(scales), layer_scale_max=max(scales))
         return logs

@@ -7,14 +7,14 @@ import contextvars
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_mixed import floats, internals, scopes
-from tf_mixed.casting import calls, pooling, products, summary
+from tf_mixed.casting import calls, clusters, payoff, pooling, products, remembered, summary
 from tf_mixed.casting.summary import ProductRow
 from tf_mixed.graph.call import Call
 
@@ -33,8 +33,9 @@ class AutocastCall:
 
     latest_key = -1  # a `tf.function` inside a model is traced anew after each change
 
-    def __init__(self, layer: keras.Layer, dtype: str, reason: str) -> None:
-        self.layer, self.reason = layer, reason
+    def __init__(self, layer: keras.Layer, dtype: str, reason: str, size: payoff.ModelSize) -> None:
+        self.layer, self.reason, self.size = layer, reason, size
+        self._marked_shapes: set[str] = set()
         self.dtype = "float32" if reason else dtype
         self.log = summary.Log()
         # Traces are kept by a number, so that a long-lived function keeps no layer alive.
@@ -66,7 +67,16 @@ class AutocastCall:
         reason = reason or products.reason_for_float32(
             call, bool(internals.own_statistics(self.layer))
         )
-        result = calls.run(call) if reason else products.multiply(tf.as_dtype(self.dtype), call)
+        reason = reason or payoff.reason_for_float32(
+            call, clusters.could_fuse(call, self._marked_shapes), self.size
+        )
+        ledger = remembered.current() if self.dtype == "float16" else None
+        number = ledger.next_number() if ledger else None
+        if reason:
+            result = calls.run(call)
+        else:
+            clusters.fuse_if_possible(call, self._marked_shapes)
+            result = products.multiply(tf.as_dtype(self.dtype), call, number=number)
         dtype = backward = "float32" if reason else self.dtype
         if not reason and products.has_wide_gradient(call):
             backward = f"{dtype} and float32"
@@ -137,9 +147,9 @@ def products_of(layer: keras.Layer) -> list[ProductRow]:
     return list(setting.log.products) if (setting := _of(layer)) else []
 
 
-def is_on(model: keras.Layer) -> bool:
+def is_on(model: keras.Layer, dtypes: Container[str] = ("float16", "bfloat16")) -> bool:
     settings = filter(None, map(_of, internals.all_layers(model)))
-    return any(setting.dtype != "float32" for setting in settings)
+    return any(setting.dtype in dtypes for setting in settings)
 
 
 def any_under_autocast(variables: Iterable[Any]) -> bool:
@@ -151,10 +161,11 @@ def any_under_autocast(variables: Iterable[Any]) -> bool:
 def set_dtype(model: keras.Layer, dtype: str, kept: Mapping[keras.Layer, str]) -> None:
     """Sets `model` to `dtype`, but for the layers in `kept`, which maps to the reason."""
     _MODELS.add(model)
+    size = payoff.ModelSize(model)
     reasons = {part: why for layer, why in kept.items() for part in internals.all_layers(layer)}
     for layer in internals.all_layers(model):
         reason = "autocast is off" if dtype == "float32" else reasons.get(layer, "")
-        vars(layer)[_ATTRIBUTE] = AutocastCall(layer, dtype, reason)
+        vars(layer)[_ATTRIBUTE] = AutocastCall(layer, dtype, reason, size)
         for name in _METHODS:
             if not isinstance(method := getattr(layer, name), _WrappedMethod):
                 vars(layer)[name] = _WrappedMethod(layer, method)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_mixed import floats, internals
-from tf_mixed.casting import recompute
+from tf_mixed import floats
+from tf_mixed.casting import clusters, recompute
 from tf_mixed.casting.recompute import Reader
 from tf_mixed.graph.axes import Axes, Labels
 
@@ -25,6 +25,7 @@ _ROUNDING = 1.5  # a number is at most this many times its nearest power of two
 _TO_MAGNITUDE = 16.0
 _ONE_KERNEL = 2**14  # the most entries that XLA sums in one kernel
 _SHORTEST_ROW = 128
+_RESCALING, _SMALLEST_PLAIN = 2.0**84, 2.0**-40
 _EXPONENT_ONE, _ALL_BUT_SIGN = 2**23, 2**31 - 1  # in the bits of a float32
 
 
@@ -95,7 +96,7 @@ def aligned(operand: Operand, labels: Labels, target: Labels) -> tf.Tensor:
 
 
 def _to_float16(wide: tf.Tensor, inverse_scale: tf.Tensor) -> tf.Tensor:
-    if not internals.will_be_compiled():
+    if not clusters.will_be_fused():
         return tf.cast(wide / inverse_scale, tf.float16)
     # The negations serve as in `backward/casts.py`. They also keep XLA from turning a / b / c into
     # a / (b * c), whose divisor may be flushed to zero.
@@ -110,14 +111,19 @@ def _inverse_scale(wide: tf.Tensor, scale_axes: Sequence[int], log2_bound: float
     factor, sizes = _ROUNDING / 2**log2_bound, _finite_magnitudes(wide)
     if not (others := [axis for axis in range(wide.shape.rank) if axis not in scale_axes]):
         return floats.nearest_power_of_two(sizes * factor + floats.SMALLEST_SCALE)
-    first = _inner_reduction_axes(wide.shape, others) if internals.will_be_compiled() else others
-    # Square in float64: the square of a value above 2**63 or below 2**-63 does not fit float32.
-    squares = tf.reduce_sum(tf.square(tf.cast(sizes, tf.float64)), first, keepdims=True)
-    # Scale before the final sum: XLA fuses only unary ops after a reduction.
-    squares = tf.reduce_sum(squares * factor**2 + floats.SMALLEST_SCALE**2, others, keepdims=True)
-    if not all(wide.shape[axis] for axis in others):  # the sum may be empty
-        squares = tf.maximum(squares, floats.SMALLEST_SCALE**2)
-    return floats.nearest_power_of_two(tf.cast(tf.sqrt(squares), tf.float32))
+    first = _inner_reduction_axes(wide.shape, others) if clusters.will_be_fused() else []
+
+    def norm_at(scale: float) -> tf.Tensor:
+        squares = tf.square(sizes if scale == 1 else sizes * scale)
+        squares = tf.reduce_sum(squares, first, keepdims=True) if first else squares
+        return tf.sqrt(tf.reduce_sum(squares, others, keepdims=True))
+
+    # The square of a value above 2**63 or below 2**-63 does not fit float32, and float64 is slow on
+    # most cards. So this is Blue's algorithm: one of three sums, made in one pass, is in range.
+    small, plain, large = map(norm_at, (_RESCALING, 1, 1 / _RESCALING))
+    norm = tf.where(plain < _SMALLEST_PLAIN, small * (factor / _RESCALING), plain * factor)
+    norm = tf.where(plain < math.inf, norm, large * (factor * _RESCALING))
+    return floats.nearest_power_of_two(tf.maximum(norm, floats.SMALLEST_SCALE))
 
 
 def _inner_reduction_axes(shape: tf.TensorShape, summed: list[int]) -> list[int]:
@@ -134,7 +140,7 @@ def _finite_magnitudes(tensor: tf.Tensor) -> tf.Tensor:
     XLA stores a tensor that a `where` reads twice, except in its kernels for a softmax or a
     normalization. Those in turn cannot hold a bitcast. Hence the two forms.
     """
-    if not internals.will_be_compiled() or recompute.follows_row_sum(tensor):
+    if not clusters.will_be_fused() or recompute.follows_row_sum(tensor):
         return tf.where((sizes := tf.abs(tensor)) < math.inf, sizes, 0.0)
     # Adding 1 to the exponent doubles a finite number, and wraps around to zero for any other.
     bits = tf.bitcast(tensor * 0.5, tf.uint32) + _EXPONENT_ONE

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_mixed import internals
-from tf_mixed.backward import casts, linearity
-from tf_mixed.casting import calls, gradients, operands, recompute, slices
+from tf_mixed.backward import linearity
+from tf_mixed.casting import calls, clusters, gradients, operands, recompute, remembered, slices
 from tf_mixed.casting.operands import Operand
 from tf_mixed.graph import axes as labelling
 from tf_mixed.graph.axes import Axes
@@ -36,6 +36,7 @@ class Reusable(NamedTuple):
     narrowed: Sequence[tuple[tf.Tensor, Operand]] = ()  # operands, each with its float32 tensor
     upstream: tf.Tensor | None = None
     slice_axes: Sequence[int] = ()  # of `upstream`: those along which the result's scales differ
+    number: int | None = None  # of the forward product in its ledger, if that remembers its scales
 
 
 _NOTHING = Reusable()
@@ -85,22 +86,30 @@ def all_in(
     return calls.handled_by(handler, dtype)
 
 
-def multiply(dtype: tf.DType, call: Call, reusable: Reusable = _NOTHING) -> tf.Tensor:
-    """The float32 result. Its gradient scales itself, and so needs no loss scale."""
+def multiply(
+    dtype: tf.DType, call: Call, reusable: Reusable = _NOTHING, number: int | None = None
+) -> tf.Tensor:
+    """The float32 result. Its gradient scales itself, and so needs no loss scale.
+
+    A forward product that has a `number` in the current ledger may run at remembered scales.
+    """
     if (axes := _narrow_axes(call)) is None:
         return calls.run(call)
     if is_flattened(call):
-        return _flattened(dtype, call)
+        return _flattened(dtype, call, number)
     inputs = [tf.convert_to_tensor(value, dtype_hint=tf.int32) for value in call.inputs]
     call = dataclasses.replace(call, inputs=inputs)
 
     with tf.name_scope(linearity.SELF_SCALED):
         with internals.not_recorded():
-            if dtype == tf.float16:
-                product, result, narrowed = _in_float16(call, axes, reusable)
+            narrowed: list[Operand] = []
+            if found := _at_remembered_scales(call, axes, reusable, number):
+                product, result = found
+            elif dtype == tf.float16:
+                product, result, narrowed = _measured(call, axes, reusable)
             else:  # bfloat16 has float32's range
                 product = calls.run(call, [tf.cast(operand, dtype) for operand in call.operands])
-                result, narrowed = tf.cast(product, tf.float32), []
+                result = tf.cast(product, tf.float32)
             # If TensorFlow dropped our gradient, it would use those of the ops above, which
             # underflow silently. Have it raise instead.
             result = gradients.without_gradient(result, call.operands, _LOST_GRADIENT)
@@ -109,7 +118,9 @@ def multiply(dtype: tf.DType, call: Call, reusable: Reusable = _NOTHING) -> tf.T
             "op": call.op_type,
             "attributes": (call if tf.executing_eagerly() else Call.of(product.op)).attributes,
             "operands": [(operand.scale_axes, operand.log2_bound) for operand in narrowed],
-            "result": _scale_axes_of_result(axes, narrowed),
+            "result": axes.in_result([operand.scale_axes for operand in narrowed]),
+            "number": number if found else None,
+            "is_marked": internals.marks_for_xla(internals.current_graph()),
         }
         saved = [tensor for operand in narrowed for tensor in operand[:2]]
         return gradients.attach(_RULE, settings, result, inputs, saved)
@@ -126,16 +137,27 @@ def is_flattened(call: Call) -> bool:
     return bool(second.rank == 2 < first.rank and first[-1] and second.num_elements())
 
 
-def _flattened(dtype: tf.DType, call: Call) -> tf.Tensor:
+def _flattened(dtype: tf.DType, call: Call, number: int | None) -> tf.Tensor:
     (batch, matrix), is_transposed = call.operands, call.attributes["adj_y"]
     rows = tf.reshape(batch, [-1, batch.shape[-1]])
     attributes = {"transpose_a": False, "transpose_b": is_transposed}
-    result = multiply(dtype, Call("MatMul", [rows, matrix], attributes, call.name))
+    result = multiply(dtype, Call("MatMul", [rows, matrix], attributes, call.name), number=number)
     lengths = [tf.shape(batch)[i] if n is None else n for i, n in enumerate(batch.shape[:-1])]
     return tf.reshape(result, [*lengths, result.shape[-1]])
 
 
-def _in_float16(
+def _at_remembered_scales(
+    call: Call, axes: Axes, reusable: Reusable, number: int | None
+) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """The float16 product and the float32 result, unless the operands must be measured."""
+    if (ledger := remembered.current()) is None:
+        return None
+    if reusable.number is not None:
+        return ledger.backward(reusable.number, call, axes, reusable.upstream)
+    return None if number is None else ledger.forward(number, call, axes)
+
+
+def _measured(
     call: Call, axes: Axes, reusable: Reusable
 ) -> tuple[tf.Tensor, tf.Tensor, list[Operand]]:
     """The float16 product, the float32 result, and the operands that its gradient can use again."""
@@ -164,28 +186,18 @@ def _times_saved(
         return None
     operand = operands.narrowed_with_scales_of(wide, reusable.slice_axes, axes, index, other)
     product = calls.run(call, [operand.narrow, other.narrow][::order])
-    return product, _unscaled(product, operand, axes, index)
+    return product, recompute.unscaled(product, operands.aligned(operand, axes[index], axes.result))
 
 
 def _product(call: Call, axes: Axes, pair: Sequence[Operand]) -> tuple[tf.Tensor, tf.Tensor]:
     product = calls.run(call, [operand.narrow for operand in pair])
-    # Apply the inverse scales one by one: their product can leave float32's range where the
-    # result does not. Grappler would regroup two multiplications, but leaves a division alone.
-    result = _unscaled(product, pair[1], axes, 1)
-    inverse_scale = operands.aligned(pair[0], axes.first, axes.result)
-    if internals.will_be_compiled():
-        return product, tf.multiply(result, inverse_scale, recompute.UNSCALED)
-    return product, result / (1 / inverse_scale)
-
-
-def _scale_axes_of_result(axes: Axes, pair: Sequence[Operand]) -> list[int]:
-    labels = {axes[i][axis] for i, operand in enumerate(pair) for axis in operand.scale_axes}
-    return [axis for axis, label in enumerate(axes.result) if label in labels]
-
-
-def _unscaled(product: tf.Tensor, operand: Operand, axes: Axes, index: int) -> tf.Tensor:
-    inverse_scale = operands.aligned(operand, axes[index], axes.result)
-    return tf.multiply(casts.widened_activation(product), inverse_scale, recompute.UNSCALED)
+    first, second = (operands.aligned(pair[i], axes[i], axes.result) for i in (0, 1))
+    # Apply the inverse scales one by one: their product can leave float32's range where the result
+    # does not. Grappler would regroup two multiplications, but not across a division or a negation.
+    if not clusters.will_be_fused():
+        return product, tf.cast(product, tf.float32) * second / (1 / first)
+    negative = tf.multiply(tf.cast(-product, tf.float32), second, recompute.UNSCALED)
+    return product, tf.multiply(-negative, first, recompute.UNSCALED)
 
 
 def _call_in(settings: dict[str, Any], tensors: Sequence[tf.Tensor]) -> Call:
@@ -210,7 +222,12 @@ def _gradients(
         (call.operands[i], Operand(saved[2 * i], saved[2 * i + 1], *description))
         for i, description in enumerate(settings["operands"])
     ]
-    reusable = Reusable(narrowed, upstream, settings["result"])
+    if settings.get("is_marked"):  # the gradient of a loop or a function has a graph of its own
+        clusters.mark_graph()
+    # A gradient that is differentiated again is no mere update, so all its digits count.
+    is_final = not internals.is_recorded([upstream, *call.operands])
+    number = settings.get("number") if is_final else None
+    reusable = Reusable(narrowed, upstream, settings["result"], number)
     with all_in(tf.as_dtype(settings["dtype"]), reusable):
         return _gradients_in_float32(settings, tensors, upstream)
 

@@ -14,6 +14,7 @@ import enum
 import tensorflow as tf
 
 from tf_mixed import internals
+from tf_mixed.casting import clusters
 from tf_mixed.graph import op_types, walk
 
 # The name of the op that multiplies a product's result by an inverse scale. Copies begin there.
@@ -42,6 +43,13 @@ OF_FORWARD = (Reader.FORWARD_NORM, Reader.FORWARD_PRODUCT)
 OF_GRADIENT = (Reader.GRADIENT_NORM, Reader.GRADIENT_PRODUCT)
 
 
+def unscaled(product: tf.Tensor, inverse_scale: tf.Tensor) -> tf.Tensor:
+    """A float16 product's float32 value. The negations serve as in `backward/casts.py`."""
+    is_fused = clusters.will_be_fused()
+    wide = -tf.cast(-product, tf.float32) if is_fused else tf.cast(product, tf.float32)
+    return tf.multiply(wide, inverse_scale, UNSCALED)
+
+
 def follows_row_sum(tensor: tf.Tensor, depth: int = 8) -> bool:
     """Whether it is a few fused ops away from a softmax, a normalization or their gradients."""
     op = tensor.op
@@ -54,7 +62,7 @@ def follows_row_sum(tensor: tf.Tensor, depth: int = 8) -> bool:
 
 
 def copy_for(reader: Reader, operand: tf.Tensor) -> tf.Tensor:
-    if not internals.will_be_compiled() or operand.graph is not internals.current_graph():
+    if not clusters.will_be_fused() or operand.graph is not internals.current_graph():
         return operand
     return _Copier(reader, operand).copy(operand)
 
@@ -98,8 +106,9 @@ class _Copier:
 
     def _new_copy(self, tensor: tf.Tensor) -> tf.Tensor:
         op = tensor.op
-        if _is_unscaled(tensor) and _is_unscaled(op.inputs[0]):  # each operand has a scale
-            return self.copy(op.inputs[0]) * op.inputs[1]
+        # A measured product has two inverse scales, with a negation between them.
+        if _is_unscaled(tensor) and _is_unscaled(first := op.inputs[0].op.inputs[0]):
+            return -self.copy(first) * op.inputs[1]
         if _is_unscaled(tensor):
             # This maximum changes nothing. Its constant differs by reader, which defeats XLA's CSE.
             return op.inputs[0] * tf.maximum(op.inputs[1], -float(self.reader))

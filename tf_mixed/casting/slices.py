@@ -35,10 +35,10 @@ def choose(call: Call, axes: Axes) -> list[Slices]:
     # Kept axes reach the result. Batch axes are those of them that both operands have.
     kept = [axes.kept(i) for i in (0, 1)]
     batch = [[axis for axis in kept[i] if axes[i][axis] in axes[1 - i]] for i in (0, 1)]
-    is_weight = list(map(_is_weight, call.operands))
+    are_weights = list(map(is_weight, call.operands))
     # A weight gets one scale per matrix. Any other operand gets one per vector.
-    chosen = [batch[i] if is_weight[i] and not is_weight[1 - i] else kept[i] for i in (0, 1)]
-    if len(batch[0]) > 1 and not any(is_weight) and internals.will_be_compiled():  # attention
+    chosen = [batch[i] if are_weights[i] and not are_weights[1 - i] else kept[i] for i in (0, 1)]
+    if len(batch[0]) > 1 and not any(are_weights) and internals.will_be_compiled():  # attention
         chosen = batch
 
     if chosen == batch:  # with equal bounds, one narrow gradient serves both its products
@@ -48,14 +48,24 @@ def choose(call: Call, axes: Axes) -> list[Slices]:
     return list(map(Slices, chosen, (first, LOG2_MAX_PRODUCT - first)))
 
 
-def _is_weight(tensor: tf.Tensor, depth: int = 8) -> bool:
+def is_weight(tensor: tf.Tensor) -> bool:
     """Whether it is made of variables and scalars alone. Only a graph can tell."""
+    return variables_in(tensor) is not None
+
+
+def variables_in(tensor: tf.Tensor, depth: int = 8) -> list[tf.Tensor] | None:
+    """The handles of the variables that a weight is made of. None for anything else."""
     if not (depth and tf.is_symbolic_tensor(tensor)):
-        return False
+        return None
     op = tensor.op
     if op.type == "ReadVariableOp" or tensor.shape.rank == 0:
-        return True
+        return [given for given in op.inputs if given.dtype == tf.resource]
     is_product = op.type == "IdentityN" and linearity.is_self_scaled(op)
     inputs = op.inputs[1:3] if is_product else op.inputs if op.type in _WEIGHT_OPS else []
-    inputs = [given for given in inputs if given.dtype.is_floating]
-    return bool(inputs) and all(_is_weight(given, depth - 1) for given in inputs)
+    handles: list[tf.Tensor] | None = None
+    for given in inputs:
+        if given.dtype.is_floating:
+            if (found := variables_in(given, depth - 1)) is None:
+                return None
+            handles = [*(handles or ()), *found]
+    return handles

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_mixed import internals, scopes
-from tf_mixed.casting import marking
+from tf_mixed.casting import marking, payoff
 
 Observer = Callable[[keras.Layer, list[tf.Tensor], list[tf.Tensor]], None]
 
@@ -96,6 +96,7 @@ def watching(
         for layer in nested_paths(model):
             stack.enter_context(scopes.shadowed(layer, "call", watched(layer)))
         stack.enter_context(internals.traced_as("watching"))
+        stack.enter_context(payoff.ignored())
         stack.enter_context(np.errstate(over="ignore"))  # of constants, which the report names
         yield stack.enter_context(keras.StatelessScope(collect_losses=True))
 

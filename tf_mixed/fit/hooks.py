@@ -23,7 +23,7 @@ from keras.callbacks import CallbackList
 
 from tf_mixed import internals, scopes
 from tf_mixed.fit import split
-from tf_mixed.fit.runner import Client, Runner
+from tf_mixed.fit.runner import Attempts, Client, Runner, TrainFunction
 
 # An optimizer is never shown its model, so Horovod's finds it through these. The first kind is
 # called by `fit` and by `train_on_batch`. The second gets the callbacks of a `fit`, to add to.
@@ -33,6 +33,7 @@ BEFORE_CALLBACKS: list[Callable[[keras.Model, CallbackList], None]] = []
 _MODEL_IN_FIT = contextvars.ContextVar[keras.Model | None]("model_in_fit", default=None)
 # The lists whose `on_train_begin` is running, the outermost first. A list may hold another.
 _OPEN_LISTS = contextvars.ContextVar[tuple[CallbackList, ...]]("open_lists", default=())
+_IS_OUR_CALL = contextvars.ContextVar("is_our_call", default=False)  # of `make_train_function`
 _ATTACHED = "_tf_mixed_runner"  # a model's attribute, while its runner has clients
 
 
@@ -80,19 +81,34 @@ class _Last(keras.callbacks.LambdaCallback):
     """Serves one run, and is removed from its list before the next."""
 
 
+def attempts_of(model: keras.Model) -> Attempts | None:
+    runner = model.train_function
+    return runner.attempts if isinstance(runner, Runner) else None
+
+
 def split_train_function(model: keras.Model) -> None:
     """Keeps the collectives of a model with `jit_compile=True` out of XLA."""
     if not model.jit_compile or (runner := runner_of(model)).is_split:
         return
-    # Have Keras make a function without XLA, around a step that compiles its own first part.
-    step = split.split_step(model, model.train_step)
-    model.jit_compile = False
-    with scopes.shadowed(model, "train_step", step), scopes.shadowed(model, _ATTACHED, None):
-        model.make_train_function(force=True)
-    model.jit_compile = True
-    # That has replaced the runner, so put it back, with its clients.
-    runner.wrap(runner_of(model).function)
-    model.train_function, runner.is_split = runner, True
+    runner.is_split = True
+    runner.wrap(function_for(model, model.train_step))
+
+
+def function_for(model: keras.Model, step: Callable[[Any], Any]) -> TrainFunction:
+    """The train function that the model would have with `step` as its `train_step`."""
+    runner, jit_compile = runner_of(model), model.jit_compile
+    if runner.is_split:
+        # Have Keras make a function without XLA, around a step that compiles its own first part.
+        step, model.jit_compile = split.split_step(model, step), False
+    try:
+        with scopes.shadowed(model, "train_step", step), scopes.assigned(_IS_OUR_CALL, True):
+            model.make_train_function(force=True)
+        function: TrainFunction = model.train_function
+        return function
+    finally:
+        model.train_function = runner
+        if runner.is_split:
+            model.jit_compile = jit_compile
 
 
 def _wraps(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -123,6 +139,8 @@ def _fit(original: Callable[[], Any], model: keras.Model) -> Any:
 @_wraps(keras.Model, "make_train_function")
 def _make_train_function(original: Callable[[], Any], model: keras.Model) -> Any:
     result = original()
+    if _IS_OUR_CALL.get():
+        return result
     if vars(model).get(_ATTACHED) not in (None, model.train_function):
         _reattach(model)
     for hook in AFTER_TRAIN_FUNCTION:

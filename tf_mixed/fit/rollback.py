@@ -1,7 +1,8 @@
-"""Restores what a skipped step wrote: batch-norm statistics, other layers' state, and metrics.
+"""Restores what a step wrote that did not count. The optimizer has left the weights alone already.
 
-The optimizer has left the weights and its own state alone. Seeds and scales move on, so that the
-next step does not fail in the same way.
+After a *skipped* step, that is batch-norm statistics, other layers' state, and metrics. Seeds and
+scales move on, so that the next step does not fail in the same way. After a *refused* step, which
+is to be taken again, it is every variable.
 """
 
 from __future__ import annotations
@@ -12,9 +13,12 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_mixed import finite, internals, xla
+from tf_mixed import finite, floats, internals, xla
+from tf_mixed.graph import effects
 
 StepFunction = Callable[[Any], Any]  # from a batch to its logs
+# The name scope of ops that write nothing in a refused step, and so need no snapshot.
+REFUSES_ITSELF = "tf_mixed_update"
 
 
 class Skips(NamedTuple):
@@ -78,14 +82,38 @@ def around(step: StepFunction, model: keras.Model, skips: Skips) -> StepFunction
     return function
 
 
+def trace(step: StepFunction, batch: Any) -> Any:
+    """The step on a batch of the current graph, as a concrete function that has not been called."""
+    return tf.function(lambda: step(batch), autograph=False).get_concrete_function()
+
+
+def undone_if(was_refused: Callable[[], tf.Tensor], traced: Any, kept: Sequence[Any]) -> Any:
+    """Calls `traced`, and if that was refused, restores every variable but those in `kept`."""
+    copies_of = tf.distribute.get_strategy().experimental_local_results
+    spared = {id(copy.handle) for v in kept for copy in copies_of(floats.backend_value(v))}
+    written = effects.written_variables(traced.graph, REFUSES_ITSELF)
+    saved = [
+        (handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+        for handle, dtype in written
+        if id(handle) not in spared
+    ]
+    logs = traced()
+
+    def restore() -> None:
+        for handle, value in saved:
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+    # The host must read the verdict anyway, so a branch costs nothing, and spares a sound step.
+    tf.cond(was_refused(), restore, lambda: None)
+    return logs
+
+
 def _with_variables_created(
     step: StepFunction, model: keras.Model, batch: Any
 ) -> Callable[[], Any]:
     """The step on `batch`. The first one creates variables, which the snapshot must include."""
     if not tf.executing_eagerly():
-        traced: Callable[[], Any] = tf.function(
-            lambda: step(batch), autograph=False
-        ).get_concrete_function()
+        traced: Callable[[], Any] = trace(step, batch)
         return traced
     if not model.built:
         local = model.distribute_strategy.experimental_local_results(batch)[0]

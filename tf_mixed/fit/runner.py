@@ -11,12 +11,13 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
 
 from tf_mixed.fit import rollback
+from tf_mixed.fit.rollback import StepFunction
 
 TrainFunction = Callable[[Iterator[Any]], Any]  # runs `steps_per_execution` steps, returns logs
 
@@ -44,10 +45,21 @@ class Client:
     optimizers: Sequence[keras.Optimizer] = ()  # it is of no use once the model has others
 
 
+class Attempts(Protocol):
+    """Takes the place of Keras's step, with steps that may be refused and then change nothing."""
+
+    def __call__(self) -> Iterator[StepFunction]:
+        """The functions to call on one batch. Each is asked for once the one before it has run."""
+
+    def was_refused(self) -> tf.Tensor:
+        """Whether another function would follow the one that has just run. It works in a graph."""
+
+
 class Runner:
     """Stands in for one model's train function. `hooks.py` adds and removes its clients.
 
     Attributes:
+        attempts: Serves every `fit` and `train_on_batch`, with clients or without.
         is_split: Whether `function` leaves XLA for its collectives.
         missing_vote_warning: Is issued if a dataset is trained on and no client has `next_batch`.
     """
@@ -56,6 +68,7 @@ class Runner:
         self.model = model
         self.clients: list[Client] = []
         self.history: Any = None  # `model.history` as they found it. Each run makes a new one.
+        self.attempts: Attempts | None = None
         self.is_split, self.missing_vote_warning = False, ""
         self._step_logs: Any = None  # as the last step returned them
         self._logs: dict[str, Any] | None = None  # with those of the clients
@@ -63,9 +76,10 @@ class Runner:
 
     def wrap(self, function: TrainFunction) -> None:
         self.function = function
-        # These two are traced once, and serve every later `fit`.
-        self._rolled_back_step: Any = None
-        self._graph_loop = tf.function(self._loop_in_graph, autograph=False, reduce_retracing=True)
+        self._plain: StepFunction = lambda batch: function(iter([batch]))
+        # These are traced once for each step function, and serve every later `fit`.
+        self._with_rollback: dict[StepFunction, StepFunction] = {}
+        self._graph_loop = functools.cache(self._new_graph_loop)
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
         model, clients = self.model, self.clients
@@ -74,25 +88,28 @@ class Runner:
         if self.missing_vote_warning and is_dataset and not next_batch:
             warning, self.missing_vote_warning = self.missing_vote_warning, ""
             warnings.warn(warning, stacklevel=2)
-        if not clients:
+        has_attempts = self.attempts is not None and tf.executing_eagerly()
+        if not (clients or has_attempts):
             return self.function(iterator)
 
         count = model.steps_per_execution
-        dropped = min(count, max(client.batches_to_drop() for client in clients))
+        dropped = min(count, max((client.batches_to_drop() for client in clients), default=0))
         for _ in range(dropped):
             next(iterator)
         shows_batches = any(client.needs_batches() for client in clients)
         loops_in_graph = count > 1 and is_dataset and not model.run_eagerly
-        rolls_back = any(client.skips_to_roll_back for client in clients)
+        has_own_step = has_attempts or any(client.skips_to_roll_back for client in clients)
         if dropped == count:
             self._step_logs = None
         # Python must act between the steps, or there is no graph to loop in.
-        elif next_batch or dropped or shows_batches or (rolls_back and not loops_in_graph):
+        elif next_batch or dropped or shows_batches or (has_own_step and not loops_in_graph):
             self._loop_in_python(iterator, next_batch, count - dropped, shows_batches)
-        elif rolls_back:
-            self._run(lambda: self._graph_loop(next(iterator), iterator), count)
+        elif has_own_step:
+            self._run(lambda: self._loop_in_graph(iterator), count)
         else:  # Keras's own loop will do
             self._run(lambda: self.function(iterator), count)
+        if not clients:
+            return self._step_logs
         self._logs = {**(self._step_logs or {}), **self._client_logs(is_epoch_end=False)}
         return self._logs
 
@@ -112,36 +129,60 @@ class Runner:
                 raise StopIteration  # as Keras's own function does at the end of the data
             if batch is None:
                 break
-            self._run(functools.partial(self._step(), batch), 1, batch if shows_batches else None)
-            if self.model.stop_training:
+            self._run(functools.partial(self._take, batch), 1, batch if shows_batches else None)
+            if self.clients and self.model.stop_training:
                 break
 
-    def _loop_in_graph(self, first: Any, iterator: Any) -> Any:
+    def _take(self, batch: Any) -> Any:
+        for step in self._steps():
+            logs = step(batch)
+        return logs
+
+    def _loop_in_graph(self, iterator: Any) -> Any:
+        """It returns to Python only for a step that was refused."""
+        left, batch = self.model.steps_per_execution, next(iterator)
+        while batch is not None:
+            steps = self._steps()
+            done, logs, batch = self._graph_loop(next(steps))(batch, iterator, tf.constant(left))
+            for step in steps:
+                logs = step(batch)
+            left = left - int(done) if self.attempts else 0
+            batch = next(iterator, None) if left else None
+        return logs
+
+    def _new_graph_loop(self, function: Any) -> Callable[..., Any]:
         """Like Keras's own loop, which has no place for a rollback between its steps."""
-        count = self.model.steps_per_execution
-        step = self._step().get_concrete_function(iterator.element_spec)
 
-        def body(done: tf.Tensor, logs: Any) -> Any:
-            batch = iterator.get_next_as_optional()
-            return tf.cond(
-                batch.has_value(),
-                lambda: (done + 1, step(batch.get_value())),
-                lambda: (tf.constant(count), logs),
-            )
+        def loop(first: Any, iterator: Any, count: tf.Tensor) -> Any:
+            step = function.get_concrete_function(spec := iterator.element_spec)
 
-        start = (tf.constant(1), step(first))
-        return tf.while_loop(lambda done, _: done < count, body, start, parallel_iterations=1)[1]
+            def goes_on(done: tf.Tensor, *_: Any) -> tf.Tensor:
+                return (
+                    (done < count) & ~self.attempts.was_refused() if self.attempts else done < count
+                )
 
-    def _step(self) -> Any:
-        """The function that takes one step on a batch, with a rollback if a client wants one."""
+            def body(done: tf.Tensor, logs: Any, last: Any) -> Any:
+                batch = iterator.get_next_as_optional()
+                return tf.cond(
+                    batch.has_value(),
+                    lambda: (done + 1, step(value := batch.get_value()), value),
+                    lambda: (count, logs, last),
+                )
 
-        def plain(batch: Any) -> Any:
-            return self.function(iter([batch]))
+            start = (tf.constant(1), logs := step(first), first)
+            shapes = (*tf.nest.map_structure(tf.type_spec_from_value, (count, logs)), spec)
+            return tf.while_loop(goes_on, body, start, shapes, parallel_iterations=1)
 
+        traced: Callable[..., Any] = tf.function(loop, autograph=False, reduce_retracing=True)
+        return traced
+
+    def _steps(self) -> Iterator[StepFunction]:
+        """The functions to call on one batch, each with a rollback if a client wants one."""
         skips = next(filter(None, (client.skips_to_roll_back for client in self.clients)), None)
-        if skips and self._rolled_back_step is None:
-            self._rolled_back_step = rollback.around(plain, self.model, skips)
-        return self._rolled_back_step if skips else plain
+        for step in self.attempts() if self.attempts and tf.executing_eagerly() else [self._plain]:
+            if skips and step not in self._with_rollback:
+                self._with_rollback[step] = rollback.around(step, self.model, skips)
+            yield self._with_rollback[step] if skips else step
 
     def _client_logs(self, is_epoch_end: bool) -> dict[str, float]:
         each = (client.logs(is_epoch_end) for client in self.clients)

@@ -32,6 +32,11 @@ class Axes(NamedTuple):
         labels = enumerate(self[operand])
         return [axis for axis, label in labels if label is not None and label not in self.result]
 
+    def in_result(self, chosen: Sequence[Sequence[int]]) -> list[int]:
+        """The result's axes that come from some chosen axes of each operand."""
+        labels = {self[operand][axis] for operand, axes in enumerate(chosen) for axis in axes}
+        return [axis for axis, label in enumerate(self.result) if label in labels]
+
 
 def of(call: Call) -> Axes | None:
     """None if a rank is unknown, or if this is more than a sum of products of pairs."""

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import floats, internals
-from tf_mixed.optimizers import saving
+from tf_mixed.optimizers import memory, saving
 from tf_mixed.optimizers.gradients import Gradient, UnscaleLog, as_tensors, map_present
 from tf_mixed.optimizers.scaler import Scaler
 from tf_mixed.optimizers.step import Step
@@ -46,7 +46,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         super().__init__(inner_optimizer, settings.initial_scale, name=name, **kwargs)
         # Create the scaler's variables now: Keras calls `scale_loss` before `build`.
         scaler = scaler_class(settings, self._new_variable)
-        internals.export_with(self, lambda: [local.variable for local in scaler.local_variables])
+        internals.export_with(self, lambda: self._step.unsaved_variables())
         self._unscale_log = UnscaleLog()
         self._pending_state: saving.SavedState | None = None  # loaded, and assigned in `build`
         self._was_traced_unbuilt = False
@@ -157,6 +157,11 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         """Whether the last step was skipped, as a boolean tensor."""
         return tf.convert_to_tensor(self.consecutive_skips) > 0
 
+    @property
+    def retaken_steps(self) -> int:
+        """How many steps `fit` took again, because a scale that `autocast` remembered was stale."""
+        return self._step.memory.read_history().retaken_steps if self._step.memory else 0
+
     # Every other public attribute is a setting of the scaler, or else the inner optimizer's.
 
     def _owner_of(self, name: str) -> Any:
@@ -250,8 +255,12 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         saving.set_all(self.variables, weights)
 
     def save_own_variables(self, store: Any) -> None:
-        own = self._step.scaler.variables
-        (self._pending_state or saving.SavedState.of(own, self.inner_optimizer)).write(store)
+        state = self._pending_state or saving.SavedState.of(self._saved(), self.inner_optimizer)
+        state.write(store)
+
+    def _saved(self) -> dict[str, keras.Variable]:
+        step = self._step
+        return step.scaler.variables | (step.memory.variables if step.memory else {})
 
     def load_own_variables(self, store: Any) -> None:
         state = saving.SavedState.read(store)
@@ -262,7 +271,9 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def _load(self, state: saving.SavedState) -> None:
         self._pending_state = None
-        state.restore(self._step.scaler.variables, self.inner_optimizer, type(self).__name__)
+        if not state.own.keys().isdisjoint(memory.NAMES):
+            memory_of(self)
+        state.restore(self._saved(), self.inner_optimizer, type(self).__name__)
         self._step.scaler.after_loading()
 
     def get_config(self) -> dict[str, Any]:
@@ -279,6 +290,23 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
 def step_of(optimizer: ScalingOptimizer) -> Step:
     """Not a method, which would be public and could hide one of the inner optimizer's."""
     return optimizer._step  # noqa: SLF001
+
+
+def memory_of(optimizer: ScalingOptimizer) -> memory.Memory:
+    """It is made when it is first needed, and is not among `variables`, whose length users know."""
+    if (step := step_of(optimizer)).memory is None:
+        scale = optimizer.dynamic_scale.value
+        with (
+            scale.distribute_strategy.scope()
+            if _is_distributed(scale)
+            else contextlib.nullcontext()
+        ):
+            step.memory = memory.Memory(optimizer._new_variable)  # noqa: SLF001
+    return step.memory
+
+
+def _is_distributed(variable: tf.Variable) -> bool:
+    return isinstance(variable, tf.distribute.DistributedValues)
 
 
 def scaling_optimizers_of(model: keras.Model, needed_by: str) -> list[ScalingOptimizer]:

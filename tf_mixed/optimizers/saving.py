@@ -8,6 +8,9 @@ Format 1 is one flat store:
     own.<name>       each of the wrapper's variables
     inner.<index>    each entry of `inner_optimizer.variables`
 
+Format 2 also has the entries `own.<name>` of `memory.NAMES`. A state without those is written as
+format 1, so that earlier releases can read it.
+
 Keras's own optimizers number their entries instead. Those are read too.
 """
 
@@ -21,7 +24,9 @@ from typing import Any
 import keras
 import numpy as np
 
-FORMAT_VERSION = 1
+from tf_mixed.optimizers import memory
+
+FORMAT_VERSION = 2
 
 
 class MismatchError(ValueError):
@@ -41,7 +46,7 @@ class SavedState:
         return cls(values, [v.numpy() for v in inner.variables], inner.built, _lineage(inner))
 
     def write(self, store: Any) -> None:
-        store["format_version"] = np.int64(FORMAT_VERSION)
+        store["format_version"] = np.int64(1 if self.own.keys().isdisjoint(memory.NAMES) else 2)
         store["inner_class"] = np.frombuffer(" ".join(self.inner_class).encode(), np.uint8)
         store["built"] = np.int64(self.built)
         for name, value in self.own.items():

@@ -10,10 +10,18 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import devices, floats, internals, xla
-from tf_mixed.fit import split
+from tf_mixed.casting import remembered
+from tf_mixed.fit import rollback, split
 from tf_mixed.optimizers import groups
-from tf_mixed.optimizers.gradients import Gradient, Gradients, map_present, without_factors
+from tf_mixed.optimizers.gradients import (
+    Gradient,
+    Gradients,
+    map_present,
+    values_of,
+    without_factors,
+)
 from tf_mixed.optimizers.groups import Group
+from tf_mixed.optimizers.memory import Memory
 from tf_mixed.optimizers.scaler import Scaler
 from tf_mixed.optimizers.update import apply_if_finite
 
@@ -25,13 +33,19 @@ class Step:
         scaler: Fixed, dynamic or per-layer.
         group: Horovod's ranks, once the optimizer has joined them. If None, each call takes the
             replicas of the current `tf.distribute` strategy, or runs alone.
+        memory: Exists once `fit` has trained a model under `autocast`, or such a state was loaded.
     """
 
     def __init__(self, scaler: Scaler) -> None:
         self.scaler = scaler
         self.group: Group | None = None
+        self.memory: Memory | None = None
         # Holds `LAST_TAPE_GROUP` as the step's first `scale_loss` found it.
         self._tape_before_loss: list[Group | None] = []
+
+    def unsaved_variables(self) -> list[tf.Variable]:
+        report = [self.memory.report] if self.memory else []
+        return [*(local.variable for local in self.scaler.local_variables), *report]
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         self._tape_before_loss = self._tape_before_loss or [groups.LAST_TAPE_GROUP.get()]
@@ -43,7 +57,7 @@ class Step:
         """The part that each replica runs on its own. It goes on in `_finish`."""
         gradients = self.scaler.unscale(raw, variables) if are_scaled else without_factors(raw)
         gradients = [g and g.prepared_for(v) for g, v in zip(gradients, variables, strict=True)]
-        observation = self.scaler.take_observation()
+        observation = (self.scaler.take_observation(), self._judge_products(gradients, variables))
 
         group = self._choose_group()
         finish = functools.partial(self._finish, inner, group, variables)
@@ -73,9 +87,20 @@ class Step:
         group.check(inner, variables)
         gradients, observation, allowed = group.reduce(variables, gradients, observation)
         run = self._choose_caller(inner, group, variables, gradients)
-        allowed &= run(self.scaler.allows, observation)
-        outcome = run(apply_if_finite, inner, gradients, variables, allowed)
-        run(self.scaler.update, observation, outcome)
+        of_scaler, of_products = observation
+        if self.memory and of_products:
+            allowed &= run(self.memory.update, of_products)
+        allowed &= run(self.scaler.allows, of_scaler)
+        with tf.name_scope(rollback.REFUSES_ITSELF):
+            outcome = run(apply_if_finite, inner, gradients, variables, allowed)
+        run(self.scaler.update, of_scaler, outcome)
+
+    def _judge_products(self, gradients: Gradients, variables: list[Any]) -> Any:
+        """What the products at remembered scales have shown. Without a ledger, it is empty."""
+        if not (self.memory and (ledger := remembered.current())):
+            return ()
+        pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g]
+        return ledger.close([values_of(g.tensor) for g, _ in pairs], [v for _, v in pairs])
 
     def _choose_group(self) -> Group:
         before, self._tape_before_loss = self._tape_before_loss, []

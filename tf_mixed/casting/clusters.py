@@ -1,0 +1,59 @@
+"""Has XLA compile what it can of a graph that is not compiled as a whole.
+
+Unfused, the ops around a float16 product move more bytes than float32 would. So a graph with such a
+product marks its arithmetic, as `tf.xla.experimental.jit_scope` does, and TensorFlow compiles the
+clusters of marked ops. A tape does not mark gradients, so the marking lasts until the graph ends.
+
+TensorFlow stops compiling a cluster after some ten shapes, and runs its ops one by one for any
+further shape. So a marked graph holds no op that only XLA has.
+"""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_mixed import devices, internals
+from tf_mixed.graph import op_types
+from tf_mixed.graph.call import Call
+
+_MOST_TRACES = 8
+# Left out are random ops, which XLA draws differently, and gathers, whose indices it never checks.
+_MARKED = {*op_types.FUSIBLE, *op_types.PRODUCTS, *op_types.SHAPE_OPS} | frozenset(
+    """All Any ArgMax AvgPool AvgPoolGrad BatchToSpaceND BiasAddGrad Bitcast BitwiseAnd
+    BroadcastGradientArgs ClipByValue ConcatOffset ConcatV2 Cos Cumsum DivNoNan DynamicStitch
+    FloorDiv FloorMod IdentityN Invert InvertPermutation IsFinite IsInf IsNan L2Loss Log Log1p
+    LogSoftmax LogicalAnd LogicalNot LogicalOr Max MaxPool MaxPoolGrad Mean Min MulNoNan NotEqual
+    OneHot Pack PadV2 PreventGradient Prod Range ReciprocalGrad RsqrtGrad Selu SeluGrad Sign Sin
+    Softmax SoftmaxCrossEntropyWithLogits SpaceToBatchND SparseSoftmaxCrossEntropyWithLogits Split
+    SplitV SqrtGrad Sum Unpack""".split()
+)
+
+
+def will_be_fused() -> bool:
+    """Whether XLA gets the ops that are traced now, in a whole program or in clusters."""
+    return internals.will_be_compiled() or internals.marks_for_xla(internals.current_graph())
+
+
+def could_fuse(call: Call, seen: set[str]) -> bool:
+    """Whether this product would be fused. `seen` has the shapes that its layer was marked for."""
+    if tf.executing_eagerly() or will_be_fused():
+        return will_be_fused()
+    # Each new shape costs a compilation, so leave it where lengths vary, or traces keep coming.
+    has_fixed_lengths = all(operand.shape[1:].is_fully_defined() for operand in call.operands)
+    has_few_traces = len(seen | {_shapes_of(call)}) <= _MOST_TRACES
+    return devices.may_use_xla() and has_fixed_lengths and has_few_traces
+
+
+def fuse_if_possible(call: Call, seen: set[str]) -> None:
+    if not will_be_fused() and could_fuse(call, seen):
+        seen.add(_shapes_of(call))
+        mark_graph()
+
+
+def mark_graph() -> None:
+    if not (tf.executing_eagerly() or will_be_fused()) and devices.may_use_xla():
+        internals.mark_for_xla(internals.current_graph(), _MARKED)
+
+
+def _shapes_of(call: Call) -> str:
+    return str([operand.shape for operand in call.operands])

@@ -1,0 +1,217 @@
+"""Runs the products of a step at remembered scales, and keeps what is needed to judge them.
+
+The kernel that narrows an operand also yields the norms of its slices, so nothing is read twice.
+`rules/operand_scales.py` judges the step by those, and `tf_mixed/retaking.py` takes it again if it
+was unsound. A product that this module declines is measured, as in `operands.py`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Container, Hashable, Sequence
+from typing import Any, NamedTuple, final
+
+import tensorflow as tf
+
+from tf_mixed import floats, internals, scopes
+from tf_mixed.casting import calls, clusters, norms, recompute, slices
+from tf_mixed.casting.recompute import Reader
+from tf_mixed.graph import walk
+from tf_mixed.graph.axes import Axes
+from tf_mixed.graph.call import Call
+from tf_mixed.rules import operand_scales
+from tf_mixed.rules.operand_scales import GRADIENT, MAX_PRODUCTS, Observation, Product
+
+# The largest slice of an operand gets a norm of one to two times its target. The targets of a
+# product multiply to 2**10.5, so its operands can grow 10 to 40 times before it is unsound.
+_BOTH_TARGETS, _WEIGHT_TARGET = 2.0**10.5, 2.0**6.5
+_OTHER_GRADIENT_GAIN = 16.0  # assumed, from a gradient's entries to its weight gradient's largest
+
+_CURRENT = contextvars.ContextVar["Ledger | None"]("ledger", default=None)
+
+
+class _Operand(NamedTuple):
+    wide: tf.Tensor
+    narrow: tf.Tensor
+    inverse_scale: tf.Tensor
+    slice_axes: Sequence[int]
+    target: float
+    slot: tuple[int, int]  # its role, and the number of the first product that used it
+
+
+class _Entry(NamedTuple):
+    number: int
+    pair: Sequence[_Operand]  # in the backward pass, the gradient comes first
+    terms: tf.Tensor
+    result: tf.Tensor
+    is_bounded: bool  # by the norms of two slices
+    forward_products: int  # how many had been traced before it
+
+    @property
+    def is_backward(self) -> bool:
+        return self.pair[0].slot[0] == GRADIENT
+
+
+def current() -> Ledger | None:
+    """That of the step being traced. A loop or a function inside the step has none."""
+    ledger = _CURRENT.get()
+    return ledger if ledger and ledger.graph is internals.current_graph() else None
+
+
+@final
+class Ledger:
+    """The products of one traced step, on one replica.
+
+    Args:
+        levels: A variable, whose first rows are the levels of `rules/operand_scales.py`.
+        measured: The numbers of the products that must be measured.
+    """
+
+    def __init__(self, levels: Any, measured: Container[int]) -> None:
+        self.graph, self.measured = internals.current_graph(), measured
+        flat = tf.reshape(levels, [-1])
+        self._scales = floats.inverse_power_of_two(flat), floats.floor_to_power_of_two(flat)
+        self._count = 0
+        self._operands: dict[Hashable, _Operand] = {}
+        self._forward: dict[int, tuple[_Entry, Sequence[tf.Tensor], Sequence[int]]] = {}
+        self._entries: list[_Entry] = []
+        self._unjudged: list[_Entry] | None = None  # None until `close`
+        self.updates = 0
+
+    def applied(self) -> contextlib.AbstractContextManager[None]:
+        return scopes.assigned(_CURRENT, self)
+
+    def next_number(self) -> int:
+        """Products that stay in float32 take one too, so that no number depends on a shape."""
+        self._count += 1
+        return self._count - 1
+
+    def forward(self, number: int, call: Call, axes: Axes) -> tuple[tf.Tensor, tf.Tensor] | None:
+        """The float16 product and its float32 result, unless it must be measured."""
+        is_declined = self.updates or number >= MAX_PRODUCTS or number in self.measured
+        # A depthwise filter has a slice for each channel, and those often lie far apart.
+        if is_declined or "Depthwise" in call.op_type or not clusters.will_be_fused():
+            return None
+        is_weight = list(map(slices.is_weight, call.operands))
+        pair = []
+        for role, how in enumerate(slices.choose(call, axes)):
+            target = _WEIGHT_TARGET if is_weight[role] else _BOTH_TARGETS / _WEIGHT_TARGET
+            target = math.sqrt(_BOTH_TARGETS) if is_weight[0] == is_weight[1] else target
+            pair.append(self._narrowed(call.operands[role], how.scale_axes, target, (role, number)))
+        product, entry = self._multiply(number, call, axes, pair, pair)
+        result_axes = axes.in_result([operand.slice_axes for operand in pair])
+        self._forward[number] = (entry, call.operands, result_axes)
+        return product, entry.result
+
+    def backward(
+        self, number: int, call: Call, axes: Axes, upstream: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor] | None:
+        """As `forward`, for a product in the gradient of the one with this number."""
+        if self.updates or number not in self._forward:
+            return None
+        entry, originals, result_axes = self._forward[number]
+        index = int(call.operands[1] is upstream)
+        saved = [
+            o
+            for o, wide in zip(entry.pair, originals, strict=True)
+            if wide is call.operands[1 - index]
+        ]
+        earlier = [o.wide for o in self._operands.values() if o.slot == (GRADIENT, number)]
+        if not saved or any(wide is not upstream for wide in (call.operands[index], *earlier)):
+            return None
+        target = _BOTH_TARGETS / max(operand.target for operand in entry.pair)
+        pair = [self._narrowed(upstream, result_axes, target, (GRADIENT, number)), saved[0]]
+        product, entry = self._multiply(number, call, axes, pair[:: -1 if index else 1], pair)
+        return product, entry.result
+
+    def _narrowed(
+        self, wide: tf.Tensor, slice_axes: Sequence[int], target: float, slot: tuple[int, int]
+    ) -> _Operand:
+        """An input of several products, such as attention's, is narrowed once."""
+        is_gradient = slot[0] == GRADIENT
+        key = slot if is_gradient else (_identity_of(wide), tuple(slice_axes), target)
+        if key not in self._operands:
+            scale, inverse_scale = (norms.entry(v, _place_of(slot)) for v in self._scales)
+            reader = Reader.GRADIENT_PRODUCT if is_gradient else Reader.FORWARD_PRODUCT
+            narrow = norms.narrowed(recompute.copy_for(reader, wide), scale)
+            self._operands[key] = _Operand(wide, narrow, inverse_scale, slice_axes, target, slot)
+        return self._operands[key]
+
+    def _multiply(
+        self, number: int, call: Call, axes: Axes, ordered: list[_Operand], pair: list[_Operand]
+    ) -> tuple[tf.Tensor, _Entry]:
+        product = calls.run(call, [operand.narrow for operand in ordered])
+        inverse_scale = pair[0].inverse_scale * pair[1].inverse_scale
+        result = recompute.unscaled(product, inverse_scale)
+        is_bounded = all(set(o.slice_axes) <= set(axes.kept(i)) for i, o in enumerate(ordered))
+        terms = norms.count(ordered[1].narrow, axes.summed(1))
+        self._entries.append(entry := _Entry(number, pair, terms, result, is_bounded, self._count))
+        return product, entry
+
+    def close(self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]) -> Observation:
+        """Judges the products that these gradients need. Any later product is measured."""
+        self.updates += 1
+        if self.updates > 1 or not self._entries:
+            return Observation.blank()
+        # A tape also differentiates frozen layers. Their norms would keep those products alive.
+        needed = walk.ancestors((g.op for g in gradients), set(self.graph.get_operations()))
+        entries = [e for e in self._entries if not e.is_backward or e.result.op in needed]
+        self._unjudged = [e for e in self._entries if e.is_backward and e.result.op not in needed]
+        operands = list({o.slot: o for entry in entries for o in entry.pair}.values())
+        position = {operand.slot: i for i, operand in enumerate(operands)}
+        unbounded = [entry for entry in entries if not entry.is_bounded]
+        peaks = iter(norms.peaks([entry.result for entry in unbounded]))
+        products = [
+            Product(
+                *(entry.number, *(position[o.slot] for o in entry.pair), entry.terms),
+                is_backward=entry.is_backward,
+                peak=None if entry.is_bounded else next(peaks),
+                needs_every_slice=entry.forward_products < self._count,
+            )
+            for entry in entries
+        ]
+        measured = operand_scales.Operands(
+            *norms.of_slices([(o.narrow, o.slice_axes) for o in operands]),
+            inverse_scale=tf.gather(self._scales[1], [_place_of(o.slot) for o in operands]),
+            target=tf.constant([operand.target for operand in operands]),
+        )
+        other = self._smallest_other_gradient(gradients, variables)
+        return operand_scales.observe(measured, list(position), products, other)
+
+    def _smallest_other_gradient(
+        self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
+    ) -> tf.Tensor | float:
+        """Of a matrix that no remembered product reads. A bias may rightly have next to none."""
+        read = {h.ref() for o in self._operands.values() for h in slices.variables_in(o.wide) or ()}
+        handles = {id(outer) for outer, inner in self.graph.captures if inner.ref() in read}
+        others = [
+            gradient
+            for gradient, variable in zip(gradients, variables, strict=True)
+            if len(variable.shape) > 1 and id(floats.backend_value(variable).handle) not in handles
+        ]
+        if not others:
+            return math.inf
+        return tf.reduce_min(norms.peaks(others)) / _OTHER_GRADIENT_GAIN
+
+    def has_judged_all(self) -> bool:
+        """Whether one update knows of every remembered product in use. Ask once it is traced."""
+        if not self._entries:
+            return True
+        if self._unjudged is None or self.updates > 1:
+            return False
+        ends = [*(t.op for t in self.graph.outputs), *internals.side_effects(self.graph)]
+        used = walk.ancestors(ends, set(self.graph.get_operations()))
+        return not any(entry.result.op in used for entry in self._unjudged)
+
+
+def _place_of(slot: tuple[int, int]) -> int:
+    return slot[0] * MAX_PRODUCTS + slot[1]
+
+
+def _identity_of(tensor: tf.Tensor) -> Hashable:
+    """The same for two tensors that are one batch, flattened twice."""
+    shape = tensor.shape
+    is_flattened = tensor.op.type == "Reshape" and shape.rank == 2 and shape[1]
+    return (tensor.op.inputs[0].ref(), shape[1]) if is_flattened else tensor.ref()

@@ -1,0 +1,162 @@
+"""The rule for the scales that `autocast` remembers from one step to the next.
+
+Each operand is narrowed at one power of two, chosen from earlier steps. The norms of its slices,
+which `casting/slices.py` defines, tell afterwards whether a product was *sound*:
+
+    no overflow       the largest slices of its operands have norms whose product fits float16
+    forward digits    every slice, and the result of the smallest two, is a normal float16
+    backward digits   so is every slice of the gradient, or else all that the gradient leads to
+
+The last differs because easy examples have tiny gradients, which rightly count for nothing. They
+count only if the large ones are dropped on the way, and then a later gradient is tiny as a whole.
+
+An operand's *level* is the inverse scale that would bring its largest slice to its target. It rises
+at once, and falls by `DECAY` per step. After an unsound step, it is what that step saw.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+MAX_PRODUCTS = 1024  # of one step, and part of the saved format. Any further ones are measured.
+FIRST, SECOND, GRADIENT = ROLES = range(3)
+DECAY = 2 ** (-1 / 16)
+LARGEST_LEVEL = 2.0**60  # the product of two must fit float32
+_MAX_NORM = 2**15.75  # float16 ends just below 2**16, and the operands are rounded
+_PEAK_OVER_NORM = 2.0**7  # how far a weight gradient's largest entry may lie above a target
+_MOST_BELOW_TARGET = 2.0**-6
+_SMALLEST_NORM = 2.0**-8  # leaves room for large and small entries within a slice
+# Root mean squares. Float16's last digit is worth 2**-24, so these are rounded by 0.05% and 0.2%.
+_SMALLEST_FORWARD, _SMALLEST_BACKWARD = 2.0**-15, 2.0**-17
+
+
+class Operands(NamedTuple):
+    """Each field has one entry per operand. Norms are those of the float16 copies."""
+
+    largest: tf.Tensor  # norm of a slice
+    smallest: tf.Tensor  # norm of a slice that is not zero, or inf
+    total: tf.Tensor  # norm of all slices together
+    slice_size: tf.Tensor
+    size: tf.Tensor
+    inverse_scale: tf.Tensor
+    target: tf.Tensor
+
+
+class Product(NamedTuple):
+    """One product of the forward or the backward pass."""
+
+    number: int  # of the forward product
+    first: int  # the position of an operand in `Operands`. In the backward pass, the gradient's.
+    second: int
+    terms: tf.Tensor | float
+    is_backward: bool = False
+    # Where it sums over slices, as a weight gradient does, their norms bound it too loosely. So
+    # this is its largest true magnitude, or inf.
+    peak: tf.Tensor | None = None
+    needs_every_slice: bool = True  # False for a gradient that only the update will read
+
+
+class Observation(NamedTuple):
+    """Replicas combine it by its maximum."""
+
+    levels: tf.Tensor  # by role and product. 0 for an operand that was all zeros or not finite.
+    is_unsound: tf.Tensor  # by product, 1 or 0
+
+    @classmethod
+    def blank(cls) -> Observation:
+        return cls(tf.zeros([len(ROLES), MAX_PRODUCTS]), tf.zeros([MAX_PRODUCTS]))
+
+
+def observe(
+    operands: Operands,
+    slots: Sequence[tuple[int, int]],
+    products: Sequence[Product],
+    other_gradient: tf.Tensor | float,
+) -> Observation:
+    """Judges a step.
+
+    Args:
+        operands: What was measured.
+        slots: Each operand's role and product.
+        products: Those whose results are used.
+        other_gradient: The size of the smallest weight gradient that no product here computes.
+    """
+    a, b = (
+        Operands(*(tf.gather(field, [product[i] for product in products]) for field in operands))
+        for i in (1, 2)
+    )
+    root_terms = tf.sqrt(tf.stack([product.terms for product in products]))
+    has_peak = [product.peak is not None for product in products]
+    true_peak = tf.stack([0.0 if p.peak is None else p.peak for p in products])
+    peak = tf.minimum(true_peak / a.inverse_scale / b.inverse_scale, a.total * b.total)
+    highest = tf.where(has_peak, peak, a.largest * b.largest)
+    fits = tf.maximum(highest, tf.maximum(a.largest, b.largest)) <= _MAX_NORM
+
+    rms_a, rms_b = (x.smallest * tf.math.rsqrt(x.slice_size) for x in (a, b))
+    gain = tf.minimum(rms_b * root_terms, 1.0)  # from the first operand to the result
+    forward = _is_near_target(a) & _is_near_target(b)
+    forward &= tf.minimum(rms_a * gain, rms_b) >= _SMALLEST_FORWARD
+
+    # The true size of each gradient, and what its weight gradient shows of it if that is less.
+    size = a.total * tf.math.rsqrt(a.size) * a.inverse_scale
+    shown = peak * a.inverse_scale * tf.math.rsqrt(b.largest**2 / b.slice_size) / root_terms
+    size = tf.where(has_peak & (b.largest > 0), tf.minimum(size, shown), size)
+    leads_to = [[q.is_backward and q.number <= p.number for q in products] for p in products]
+    later = tf.minimum(tf.reduce_min(tf.where(leads_to, size, math.inf), 1), other_gradient)
+    later = tf.where([p.needs_every_slice for p in products], 0.0, later / a.inverse_scale)
+    backward = tf.maximum(rms_a, later) * gain >= _SMALLEST_BACKWARD
+
+    is_sound = fits & tf.where([p.is_backward for p in products], backward, forward)
+    # A gradient's level also keeps its weight gradient in range.
+    norms = tf.concat([operands.largest, peak / _PEAK_OVER_NORM], 0)
+    units = tf.concat([operands.inverse_scale / operands.target, a.inverse_scale / a.target], 0)
+    places = [role * MAX_PRODUCTS + number for role, number in slots]
+    places += [places[product.first] for product in products]
+    levels = _maxima(norms * units, places, len(ROLES) * MAX_PRODUCTS)
+    is_unsound = _maxima(tf.cast(~is_sound, tf.float32), [p.number for p in products], MAX_PRODUCTS)
+    return Observation(tf.reshape(levels, [len(ROLES), -1]), is_unsound)
+
+
+def _is_near_target(x: Operands) -> tf.Tensor:
+    is_near = (x.largest >= x.target * _MOST_BELOW_TARGET) & (x.smallest >= _SMALLEST_NORM)
+    return is_near | tf.equal(x.largest, 0.0)
+
+
+def _maxima(values: tf.Tensor, places: Sequence[int], length: int) -> tf.Tensor:
+    """At each place, the largest value that names it, or 0. XLA fuses this, unlike a scatter."""
+    members: list[list[int]] = [[] for _ in range(length)]
+    for position, place in enumerate(places):
+        members[place].append(position)
+    table = np.full((length, max(map(len, members))), len(places), "int32")
+    for row, positions in zip(table, members, strict=True):
+        row[: len(positions)] = positions
+    return tf.reduce_max(tf.gather(tf.concat([values, [0.0]], 0), table), 1)
+
+
+def next_levels(levels: tf.Tensor, observation: Observation) -> tf.Tensor:
+    seen = observation.levels
+    floor = tf.where(tf.reduce_max(observation.is_unsound) > 0, 0.0, DECAY) * levels
+    following = tf.where(seen > 0, tf.maximum(seen, floor), levels)
+    return tf.clip_by_value(following, 1 / LARGEST_LEVEL, LARGEST_LEVEL)
+
+
+def levels_for_retake(before: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """The levels to try after an unsound step that had the levels `before`.
+
+    An overflow or a flush hides all the operands after it. Each of those moves as the last visible
+    one did. Otherwise a deep model would need one retake for each layer.
+    """
+    factors = np.float64(seen) / before
+    forward, backward = factors[:GRADIENT].T, factors[GRADIENT, ::-1, None]
+    for in_order in (forward, backward):
+        last = 1.0
+        for row in in_order:
+            visible = row[row > 0]
+            row[row == 0] = last
+            last = max(visible, key=lambda factor: abs(math.log(factor)), default=last)
+    return np.clip(before * factors, 1 / LARGEST_LEVEL, LARGEST_LEVEL).astype("float32")
