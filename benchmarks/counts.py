@@ -9,6 +9,7 @@ a count is not a time. Each optimized program is left beside its source, to show
 from __future__ import annotations
 
 import argparse
+import functools
 import gzip
 import json
 import os
@@ -26,36 +27,41 @@ from jax.extend import backend
 
 from benchmarks import hlo, timing
 
-# The card's published figures, under the names of XLA's GpuDeviceInfoProto.
-_H200 = {
-    "core_count": 132,
-    "fpus_per_core": 128,
-    "clock_rate_ghz": 1.98,
-    "memory_bandwidth": 4_800_000_000_000,
-    "device_memory_size": 151_397_597_184,
-    "l2_cache_size": 50 * 2**20,
+# The cards' published figures, under the names of XLA's GpuDeviceInfoProto.
+_ALL_CARDS = {
     "threads_per_warp": 32,
     "threads_per_block_limit": 1024,
-    "threads_per_core_limit": 2048,
     "registers_per_block_limit": 2**16,
     "registers_per_core_limit": 2**16,
     "shared_memory_per_block": 48 * 2**10,
-    "shared_memory_per_block_optin": 227 * 2**10,
-    "shared_memory_per_core": 228 * 2**10,
     "block_dim_limit_x": 2**31 - 1,
     "block_dim_limit_y": 2**16 - 1,
     "block_dim_limit_z": 2**16 - 1,
-    "cuda_compute_capability": "{ major: 9 }",
+}
+CARDS = ("H200", "V100", "T4")
+_BY_CARD = {
+    "core_count": (132, 80, 40),
+    "fpus_per_core": (128, 64, 64),
+    "clock_rate_ghz": (1.98, 1.53, 1.59),
+    "memory_bandwidth": (4_800_000_000_000, 900_000_000_000, 320_000_000_000),
+    "device_memory_size": (151_397_597_184, 16 * 2**30, 16 * 2**30),
+    "l2_cache_size": (50 * 2**20, 6 * 2**20, 4 * 2**20),
+    "threads_per_core_limit": (2048, 2048, 1024),
+    "shared_memory_per_block_optin": (227 * 2**10, 96 * 2**10, 64 * 2**10),
+    "shared_memory_per_core": (228 * 2**10, 96 * 2**10, 64 * 2**10),
+    "cuda_compute_capability": ("{ major: 9 }", "{ major: 7 }", "{ major: 7 minor: 5 }"),
 }
 
 
-def described_card() -> Any:
+@functools.cache
+def described_card(card: str) -> Any:
     """A device that XLA can compile for, but not run on."""
     jax.devices()  # loads the plugin for CUDA
-    figures = " ".join(f"{name}: {value}" for name, value in _H200.items())
+    own = {name: values[CARDS.index(card)] for name, values in _BY_CARD.items()}
+    figures = " ".join(f"{name}: {value}" for name, value in (_ALL_CARDS | own).items())
     target = (
         f'gpu_device_info {{ {figures} }} platform_name: "CUDA" '
-        'device_description_str: "NVIDIA H200" dnn_version_info { major: 9 minor: 10 }'
+        f'device_description_str: "NVIDIA {card}" dnn_version_info {{ major: 9 minor: 10 }}'
     )
     topology = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1")
     return topology.devices[0]

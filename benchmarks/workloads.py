@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras import layers
 
 import tf_mixed
+from benchmarks.llama import Llama
 from tf_mixed import finite
 from tf_mixed.optimizers import update
 
@@ -54,6 +55,41 @@ def transformer(large: bool) -> Workload:
     return keras.Model(inputs, outputs), x, y
 
 
+def _language_model(model: Llama, batch: int, length: int) -> Workload:
+    x, y = np.random.default_rng(0).integers(0, model.head.units, (2, batch, length), dtype="int32")
+    return model, x, y
+
+
+def gated(large: bool) -> Workload:
+    if large:
+        return _language_model(Llama(768, 4, 1000), 32, 256)
+    return _language_model(Llama(128, 2, 1000), 8, 32)
+
+
+def lora(large: bool) -> Workload:
+    model = Llama(2048, 4, 8000) if large else Llama(128, 2, 1000)
+    model.enable_lora(8)
+    return _language_model(model, 1, 256 if large else 64)
+
+
+def residual(large: bool) -> Workload:
+    def normalized(x: Any, width: int, size: int, stride: int = 1) -> Any:
+        x = layers.Conv2D(width, size, stride, "same", use_bias=False)(x)
+        return layers.BatchNormalization()(x)
+
+    widths = (64, 128, 256) if large else (16, 32, 64)
+    inputs = keras.Input((32, 32, 3))
+    hidden = layers.ReLU()(normalized(inputs, widths[0], 3))
+    for width in widths:
+        for _ in range(2):
+            stride = 1 if hidden.shape[-1] == width else 2
+            branch = normalized(layers.ReLU()(normalized(hidden, width, 3, stride)), width, 3)
+            shortcut = hidden if stride == 1 else normalized(hidden, width, 1, stride)
+            hidden = layers.ReLU()(shortcut + branch)
+    outputs = layers.Dense(10)(layers.GlobalAveragePooling2D()(hidden))
+    return keras.Model(inputs, outputs), *_images(256 if large else 32, 32, 10)
+
+
 def resnet50(large: bool) -> Workload:
     batch, side = (128, 224) if large else (16, 64)
     model = keras.applications.ResNet50(
@@ -78,6 +114,9 @@ MODELS: dict[str, Callable[[bool], Workload]] = {
     "transformer": transformer,
     "frozen": lambda large: convnet(large, frozen=True),
     "resnet50": resnet50,
+    "residual": residual,
+    "gated": gated,
+    "lora": lora,
 }
 WRAPPERS: dict[str, Callable[[keras.Optimizer], keras.Optimizer]] = {
     "float32": lambda inner: inner,

@@ -6,34 +6,43 @@ import collections
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from tf_mixed import floats
+from tf_mixed.casting import recompute
 from tf_mixed.graph import walk
 
-_MINUS_ZERO, _INFINITY, _ALL_BUT_SIGN = 0x8000, 0x7C00, 0x7FFF  # in the bits of a float16
-_BELOW_RANGE = 2.0**-60
+_SIGN = 2**31  # in the bits of a float32
+_MANTISSA = 2**10 - 1  # in those of a float16
+_SMALL_KERNEL, _ROW = 2**22, 2**10
+_OVERFLOWED = 2.0**20  # the magnitude that is assumed for an infinity
 
 
-def narrowed(wide: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-    """`wide * scale` in float16, in a form that shows what was lost.
+def narrowed(wide: tf.Tensor, scale: tf.Tensor, inverse_scale: tf.Tensor) -> tf.Tensor:
+    """`wide * scale` in float16. What is not zero stays so, and so shows in the norm.
 
-    An entry that overflows becomes the largest number, and one that is flushed minus zero. One that
-    was not finite stays so. The negations serve as in `backward/casts.py`.
+    Each op here has one large input: XLA stores a float32 tensor that a `where` reads twice. The
+    negations serve as in `backward/casts.py`.
     """
-    negative = wide * -scale
-    zero = tf.where(tf.equal(wide, 0), -_BELOW_RANGE, _BELOW_RANGE)
-    clipped = tf.maximum(tf.minimum(negative, floats.FLOAT16_MAX), -floats.FLOAT16_MAX)
-    marked = tf.where(tf.abs(negative) <= floats.FLOAT16_SMALLEST / 2, zero, clipped)
-    return -tf.cast(tf.where(tf.math.is_finite(wide), marked, negative), tf.float16)
+    if recompute.follows_row_sum(wide):  # XLA's kernels for those cannot hold a bitcast
+        negative, half = wide * -scale, 0.51 * floats.FLOAT16_SMALLEST
+        lift = tf.maximum(tf.minimum(negative * 2.0**100, half), -half)
+        return -tf.cast(negative + lift, tf.float16)
+    # Less 1, the bits of the smallest positive numbers are the smallest integers, and those of zero
+    # wrap around to the largest. With the sign flipped, the same holds for the negative numbers.
+    lowest = tf.bitcast(inverse_scale * floats.FLOAT16_SMALLEST, tf.uint32)
+    bits = tf.maximum(tf.bitcast(wide, tf.uint32) - 1, lowest)
+    bits = tf.maximum(bits + _SIGN, lowest) + (_SIGN + 1)
+    return -tf.cast(tf.bitcast(bits, tf.float32) * -scale, tf.float16)
 
 
 def _squares(narrow: tf.Tensor) -> tf.Tensor:
-    """A flushed entry counts as the smallest number, and one that is not finite as 0."""
-    bits = tf.bitcast(narrow, tf.uint16)
-    bits = tf.where(tf.equal(bits, _MINUS_ZERO), tf.constant(1, tf.uint16), bits & _ALL_BUT_SIGN)
-    bits = tf.where(bits < _INFINITY, bits, tf.constant(0, tf.uint16))
-    return tf.square(tf.cast(tf.bitcast(bits, tf.float16), tf.float32))
+    """In float32. A NaN does not count: it is none of the scale's doing."""
+    # The magnitudes above infinity are NaNs. This sum makes them, and only them, negative.
+    bits = tf.bitcast(tf.abs(narrow), tf.int16) + _MANTISSA
+    sizes = tf.bitcast(tf.maximum(bits, _MANTISSA) - _MANTISSA, tf.float16)
+    return tf.minimum(tf.square(tf.cast(sizes, tf.float32)), _OVERFLOWED**2)
 
 
 def of_slices(operands: Sequence[tuple[tf.Tensor, Sequence[int]]]) -> list[tf.Tensor]:
@@ -41,12 +50,15 @@ def of_slices(operands: Sequence[tuple[tf.Tensor, Sequence[int]]]) -> list[tf.Te
 
     Each operand comes from `narrowed`, with the axes along which it is cut into slices.
     """
+    kernels = [i for i, (x, axes) in enumerate(operands) if not axes and _is_small_kernel(x)]
+    shared = dict(zip(kernels, _row_sums([operands[i][0] for i in kernels]), strict=True))
     sums, slice_sizes, sizes = [], [], []
-    for narrow, slice_axes in operands:
+    for i, (narrow, slice_axes) in enumerate(operands):
         within = [axis for axis in range(narrow.shape.rank) if axis not in slice_axes]
         # The rows of a single slice are added up below, in a kernel that all operands share.
         summed = within if slice_axes else within[-1:]
-        sums.append(tf.reshape(tf.reduce_sum(_squares(narrow), summed), [-1]))
+        own = shared[i] if i in shared else tf.reduce_sum(_squares(narrow), summed)
+        sums.append(tf.reshape(own, [-1]))
         slice_sizes.append(count(narrow, within))
         sizes.append(count(narrow, range(narrow.shape.rank)))
     largest, smallest, total = _summaries(sums)
@@ -54,6 +66,22 @@ def of_slices(operands: Sequence[tuple[tf.Tensor, Sequence[int]]]) -> list[tf.Te
     largest = tf.where(is_whole, total, largest)
     smallest = tf.where(is_whole & (total > 0), total, smallest)
     return [*map(tf.sqrt, (largest, smallest, total)), tf.stack(slice_sizes), tf.stack(sizes)]
+
+
+def _is_small_kernel(narrow: tf.Tensor) -> bool:
+    """XLA transposes such a weight as it narrows it, and cannot also sum it in that kernel."""
+    return bool(narrow.shape.rank > 2 and 0 < (narrow.shape.num_elements() or 0) <= _SMALL_KERNEL)
+
+
+def _row_sums(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """For each, partial sums of its squares. They share one kernel."""
+    if not tensors:
+        return []
+    # This order of the axes is that of cuDNN, in which XLA has stored them.
+    flat = [tf.reshape(tf.transpose(x, np.roll(range(x.shape.rank), 1)), [-1]) for x in tensors]
+    rows = [tf.reshape(tf.pad(x, [[0, -x.shape[0] % _ROW]]), [-1, _ROW]) for x in flat]
+    sums = tf.reduce_sum(_squares(tf.concat(rows, 0)), 1)
+    return list(tf.split(sums, [x.shape[0] for x in rows]))
 
 
 def _summaries(vectors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

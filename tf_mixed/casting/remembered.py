@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, final
 import tensorflow as tf
 
 from tf_mixed import floats, internals, scopes
-from tf_mixed.casting import calls, clusters, norms, recompute, slices
+from tf_mixed.backward import linearity
+from tf_mixed.casting import calls, clusters, norms, recompute, reuse, slices
 from tf_mixed.casting.recompute import Reader
 from tf_mixed.graph import walk
 from tf_mixed.graph.axes import Axes
@@ -60,6 +61,11 @@ def current() -> Ledger | None:
     return ledger if ledger and ledger.graph is internals.current_graph() else None
 
 
+def _signs_of(tensor: tf.Tensor) -> tf.Tensor | None:
+    ledger = current()
+    return None if ledger is None else ledger.copy_of(tensor, is_unscaled=False)
+
+
 @final
 class Ledger:
     """The products of one traced step, on one replica.
@@ -75,12 +81,14 @@ class Ledger:
         self._scales = floats.inverse_power_of_two(flat), floats.floor_to_power_of_two(flat)
         self._count = 0
         self._operands: dict[Hashable, _Operand] = {}
+        self._by_origin: dict[Hashable, _Operand] = {}
         self._forward: dict[int, tuple[_Entry, Sequence[tf.Tensor], Sequence[int]]] = {}
         self._entries: list[_Entry] = []
         self._unjudged: list[_Entry] | None = None  # None until `close`
         self.updates = 0
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
+        reuse.mask_relus_by(_signs_of)
         return scopes.assigned(_CURRENT, self)
 
     def next_number(self) -> int:
@@ -135,8 +143,9 @@ class Ledger:
         if key not in self._operands:
             scale, inverse_scale = (norms.entry(v, _place_of(slot)) for v in self._scales)
             reader = Reader.GRADIENT_PRODUCT if is_gradient else Reader.FORWARD_PRODUCT
-            narrow = norms.narrowed(recompute.copy_for(reader, wide), scale)
+            narrow = norms.narrowed(recompute.copy_for(reader, wide), scale, inverse_scale)
             self._operands[key] = _Operand(wide, narrow, inverse_scale, slice_axes, target, slot)
+            self._by_origin.setdefault(reuse.origin(wide).ref(), self._operands[key])
         return self._operands[key]
 
     def _multiply(
@@ -150,17 +159,34 @@ class Ledger:
         self._entries.append(entry := _Entry(number, pair, terms, result, is_bounded, self._count))
         return product, entry
 
-    def close(self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]) -> Observation:
-        """Judges the products that these gradients need. Any later product is measured."""
+    def copy_of(self, tensor: tf.Tensor, is_unscaled: bool = True) -> tf.Tensor | None:
+        """The float16 copy of an operand, widened. None for any other tensor."""
+        if (operand := self._by_origin.get(reuse.origin(tensor).ref())) is None:
+            return None
+        with internals.not_recorded(), tf.name_scope(linearity.SELF_SCALED):
+            inverse_scale = operand.inverse_scale if is_unscaled else 1.0
+            wide = tf.multiply(
+                tf.cast(operand.narrow, tf.float32), inverse_scale, recompute.UNSCALED
+            )
+            return tf.ensure_shape(tf.reshape(wide, tf.shape(tensor)), tensor.shape)
+
+    def close(
+        self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
+    ) -> tuple[Sequence[tf.Tensor], Observation]:
+        """Judges the products that these gradients need. Any later product is measured.
+
+        It also returns the gradients to apply, in which a bias has a cheaper one.
+        """
         self.updates += 1
         if self.updates > 1 or not self._entries:
-            return Observation.blank()
+            return gradients, Observation.blank()
         # A tape also differentiates frozen layers. Their norms would keep those products alive.
         needed = walk.ancestors((g.op for g in gradients), set(self.graph.get_operations()))
         entries = [e for e in self._entries if not e.is_backward or e.result.op in needed]
         self._unjudged = [e for e in self._entries if e.is_backward and e.result.op not in needed]
         operands = list({o.slot: o for entry in entries for o in entry.pair}.values())
         position = {operand.slot: i for i, operand in enumerate(operands)}
+        self._by_origin = {k: o for k, o in self._by_origin.items() if o.slot in position}
         unbounded = [entry for entry in entries if not entry.is_bounded]
         peaks = iter(norms.peaks([entry.result for entry in unbounded]))
         products = [
@@ -178,7 +204,8 @@ class Ledger:
             target=tf.constant([operand.target for operand in operands]),
         )
         other = self._smallest_other_gradient(gradients, variables)
-        return operand_scales.observe(measured, list(position), products, other)
+        observation = operand_scales.observe(measured, list(position), products, other)
+        return [reuse.bias_gradient(g, self.copy_of) for g in gradients], observation
 
     def _smallest_other_gradient(
         self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]

@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from tf_mixed import floats, internals
 from tf_mixed.backward import emit, linearity, plan, seeds, trace
-from tf_mixed.casting import marking
+from tf_mixed.casting import marking, remembered
 from tf_mixed.optimizers.gradients import Gradient, Gradients, values_of, with_values
 from tf_mixed.optimizers.groups import LocalVariable
-from tf_mixed.optimizers.scaler import NAN_LOSS, NewVariable, Scaler
+from tf_mixed.optimizers.scaler import NAN_LOSS, NewVariable, Observation, Scaler
 from tf_mixed.optimizers.update import Outcome
 from tf_mixed.rules import closed_loop
 from tf_mixed.rules.layers import OBSERVED_ROWS, LayerObservation, LayerState, SiteReport, Verdict
@@ -57,6 +57,7 @@ class PerLayerScaler(Scaler):
         self._inner: keras.Optimizer | None = None
         self._parts: list[_Columns] = []
         self._fed_columns: set[int] = set()  # those that a site feeds, in any traced pass
+        self._has_no_sites = False
         with tf.init_scope():
             self._since_refresh = self.add_variable("steps_since_refresh", tf.constant(0, tf.int64))
             self._add_columns("shared_slot", 1)
@@ -110,15 +111,24 @@ class PerLayerScaler(Scaler):
             gradients[i] = Gradient(with_values(raw[i], tensor), factor)
         return gradients
 
-    def take_observation(self) -> PerLayerObservation:
-        loss = super().take_observation().loss
+    def take_observation(self) -> PerLayerObservation | Observation:
+        """A step of `fit` under `autocast` has no site, and is spared the layers' kernels."""
+        outer: Observation = super().take_observation()
+        self._has_no_sites = remembered.current() is not None and not self._fed_columns
+        if self._has_no_sites:
+            return outer
         table = tf.concat([part.observed.read_and_reset() for part in self._parts], axis=1)
-        return PerLayerObservation(loss, LayerObservation.from_table(table))
+        return PerLayerObservation(outer.loss, LayerObservation.from_table(table))
 
-    def allows(self, observation: PerLayerObservation) -> tf.Tensor:
+    def allows(self, observation: PerLayerObservation | Observation) -> tf.Tensor | bool:
+        if isinstance(observation, Observation):
+            return True
         return ~self._verdict(observation.of_sites()).may_have_underflowed
 
-    def update(self, observation: PerLayerObservation, outcome: Outcome) -> None:
+    def update(self, observation: PerLayerObservation | Observation, outcome: Outcome) -> None:
+        if isinstance(observation, Observation):
+            super().update(observation, outcome)
+            return
         layers, rule = observation.of_sites(), self.settings.layer_rule()
         keeps_scale = self._verdict(layers).keeps_outer_scale
         if (refresh := self._is_refresh_step()) is not None:
@@ -144,7 +154,10 @@ class PerLayerScaler(Scaler):
             return {}
         scales: dict[str, float] = {}
         variables = internals.known_variables(self._inner)
-        for variable, scale in zip(variables, self._state().scale.numpy()[1:], strict=True):
+        found = self._state().scale.numpy()[1:]
+        if self._has_no_sites:
+            found[:] = self.outer_scale()
+        for variable, scale in zip(variables, found, strict=True):
             path = floats.name_of(variable)
             layer = path.rpartition("/")[0] or path
             scales[layer] = min(float(scale), scales.get(layer, float(scale)))

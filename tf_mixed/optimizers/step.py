@@ -18,6 +18,7 @@ from tf_mixed.optimizers.gradients import (
     Gradients,
     map_present,
     values_of,
+    with_values,
     without_factors,
 )
 from tf_mixed.optimizers.groups import Group
@@ -57,7 +58,8 @@ class Step:
         """The part that each replica runs on its own. It goes on in `_finish`."""
         gradients = self.scaler.unscale(raw, variables) if are_scaled else without_factors(raw)
         gradients = [g and g.prepared_for(v) for g, v in zip(gradients, variables, strict=True)]
-        observation = (self.scaler.take_observation(), self._judge_products(gradients, variables))
+        gradients, of_products = self._judge_products(gradients, variables)
+        observation = (self.scaler.take_observation(), of_products)
 
         group = self._choose_group()
         finish = functools.partial(self._finish, inner, group, variables)
@@ -95,12 +97,17 @@ class Step:
             outcome = run(apply_if_finite, inner, gradients, variables, allowed)
         run(self.scaler.update, of_scaler, outcome)
 
-    def _judge_products(self, gradients: Gradients, variables: list[Any]) -> Any:
-        """What the products at remembered scales have shown. Without a ledger, it is empty."""
+    def _judge_products(self, gradients: Gradients, variables: list[Any]) -> tuple[Gradients, Any]:
+        """Also what the products at remembered scales have shown. Without a ledger, nothing."""
         if not (self.memory and (ledger := remembered.current())):
-            return ()
-        pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g]
-        return ledger.close([values_of(g.tensor) for g, _ in pairs], [v for _, v in pairs])
+            return gradients, ()
+        present = {i: gradient for i, gradient in enumerate(gradients) if gradient}
+        values, observation = ledger.close(
+            [values_of(g.tensor) for g in present.values()], [variables[i] for i in present]
+        )
+        for (i, gradient), tensor in zip(present.items(), values, strict=True):
+            gradients[i] = gradient._replace(tensor=with_values(gradient.tensor, tensor))
+        return gradients, observation
 
     def _choose_group(self) -> Group:
         before, self._tape_before_loss = self._tape_before_loss, []
