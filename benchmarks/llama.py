@@ -67,7 +67,7 @@ class Llama(keras.Model):
         self.embedding, self.norm = layers.Embedding(vocabulary, width), RmsNorm()
         self.blocks = [Block(width) for _ in range(depth)]
         self.head = layers.Dense(vocabulary, use_bias=False)
-        self(np.zeros((1, 1), "int32"))
+        self(np.zeros((1, 2), "int32"))
 
     def call(self, tokens: Any) -> Any:
         return self.with_caches(tokens, [None] * len(self.blocks), 0)[0]

@@ -74,8 +74,13 @@ def largest_magnitude(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def peak(tensor: tf.Tensor, axis: list[int] | None = None) -> tf.Tensor:
-    """max |tensor| as a float32: inf if any entry is not finite, and -inf if there is none."""
+    """max |tensor| as a float32: inf if any entry is not finite, and at most 0 if there is none."""
     size = tf.abs(tensor)
+    if internals.in_xla():
+        # Magnitudes are ordered like their bits, with NaNs last. This form reads each entry once,
+        # so XLA need not store the tensor.
+        bits = tf.bitcast(size, tf.as_dtype(f"uint{8 * size.dtype.size}"))
+        size, axis = tf.bitcast(tf.reduce_max(bits, axis), size.dtype), []
     # XLA's maximum can pass over a NaN, and any function may be compiled after it was traced.
     size = tf.where(size < math.inf, size, tf.constant(math.inf, size.dtype))
     return tf.cast(tf.reduce_max(size, axis), tf.float32)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Sequence
 
@@ -16,6 +15,7 @@ from tf_mixed.graph import walk
 _SIGN = 2**31  # in the bits of a float32
 _MANTISSA = 2**10 - 1  # in those of a float16
 _SMALL_KERNEL, _ROW = 2**22, 2**10
+_MOST_INPUTS = 64  # XLA gives a kernel at most 96
 _OVERFLOWED = 2.0**20  # the magnitude that is assumed for an infinity
 
 
@@ -51,7 +51,8 @@ def of_slices(operands: Sequence[tuple[tf.Tensor, Sequence[int]]]) -> list[tf.Te
     Each operand comes from `narrowed`, with the axes along which it is cut into slices.
     """
     kernels = [i for i, (x, axes) in enumerate(operands) if not axes and _is_small_kernel(x)]
-    shared = dict(zip(kernels, _row_sums([operands[i][0] for i in kernels]), strict=True))
+    found = (x for chunk in _chunks(kernels) for x in _row_sums([operands[i][0] for i in chunk]))
+    shared = dict(zip(kernels, found, strict=True))
     sums, slice_sizes, sizes = [], [], []
     for i, (narrow, slice_axes) in enumerate(operands):
         within = [axis for axis in range(narrow.shape.rank) if axis not in slice_axes]
@@ -68,6 +69,10 @@ def of_slices(operands: Sequence[tuple[tf.Tensor, Sequence[int]]]) -> list[tf.Te
     return [*map(tf.sqrt, (largest, smallest, total)), tf.stack(slice_sizes), tf.stack(sizes)]
 
 
+def _chunks(items: Sequence[int]) -> list[Sequence[int]]:
+    return [items[i : i + _MOST_INPUTS] for i in range(0, len(items), _MOST_INPUTS)]
+
+
 def _is_small_kernel(narrow: tf.Tensor) -> bool:
     """XLA transposes such a weight as it narrows it, and cannot also sum it in that kernel."""
     return bool(narrow.shape.rank > 2 and 0 < (narrow.shape.num_elements() or 0) <= _SMALL_KERNEL)
@@ -75,8 +80,6 @@ def _is_small_kernel(narrow: tf.Tensor) -> bool:
 
 def _row_sums(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """For each, partial sums of its squares. They share one kernel."""
-    if not tensors:
-        return []
     # This order of the axes is that of cuDNN, in which XLA has stored them.
     flat = [tf.reshape(tf.transpose(x, np.roll(range(x.shape.rank), 1)), [-1]) for x in tensors]
     rows = [tf.reshape(tf.pad(x, [[0, -x.shape[0] % _ROW]]), [-1, _ROW]) for x in flat]
@@ -86,15 +89,15 @@ def _row_sums(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 def _summaries(vectors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Each vector's maximum, least positive entry and sum. Those of like length share a kernel."""
-    groups = collections.defaultdict(list)
-    for i, vector in enumerate(vectors):
-        groups[walk.estimated_size(vector) > 2**14].append(i)
+    is_long = [walk.estimated_size(vector) > 2**14 for vector in vectors]
+    by_length = ([i for i, x in enumerate(is_long) if x == long] for long in (False, True))
+    groups = [chunk for members in by_length for chunk in _chunks(members)]
     parts = []
-    for members in groups.values():
+    for members in groups:
         table = _padded_stack([vectors[i] for i in members])
         positive = tf.where(table > 0, table, math.inf)
         parts.append([tf.reduce_max(table, 1), tf.reduce_min(positive, 1), tf.reduce_sum(table, 1)])
-    order = [i for members in groups.values() for i in members]
+    order = [i for members in groups for i in members]
     places = sorted(range(len(order)), key=order.__getitem__)
     return [tf.gather(tf.concat(field, 0), places) for field in zip(*parts, strict=True)]
 

@@ -46,6 +46,7 @@ class _Entry(NamedTuple):
     number: int
     pair: Sequence[_Operand]  # in the backward pass, the gradient comes first
     terms: tf.Tensor
+    product: tf.Tensor  # in float16
     result: tf.Tensor
     is_bounded: bool  # by the norms of two slices
     forward_products: int  # how many had been traced before it
@@ -156,7 +157,9 @@ class Ledger:
         result = recompute.unscaled(product, inverse_scale)
         is_bounded = all(set(o.slice_axes) <= set(axes.kept(i)) for i, o in enumerate(ordered))
         terms = norms.count(ordered[1].narrow, axes.summed(1))
-        self._entries.append(entry := _Entry(number, pair, terms, result, is_bounded, self._count))
+        self._entries.append(
+            entry := _Entry(number, pair, terms, product, result, is_bounded, self._count)
+        )
         return product, entry
 
     def copy_of(self, tensor: tf.Tensor, is_unscaled: bool = True) -> tf.Tensor | None:
@@ -187,8 +190,7 @@ class Ledger:
         operands = list({o.slot: o for entry in entries for o in entry.pair}.values())
         position = {operand.slot: i for i, operand in enumerate(operands)}
         self._by_origin = {k: o for k, o in self._by_origin.items() if o.slot in position}
-        unbounded = [entry for entry in entries if not entry.is_bounded]
-        peaks = iter(norms.peaks([entry.result for entry in unbounded]))
+        peaks = iter(self._peaks([entry for entry in entries if not entry.is_bounded]))
         products = [
             Product(
                 *(entry.number, *(position[o.slot] for o in entry.pair), entry.terms),
@@ -206,6 +208,20 @@ class Ledger:
         other = self._smallest_other_gradient(gradients, variables)
         observation = operand_scales.observe(measured, list(position), products, other)
         return [reuse.bias_gradient(g, self.copy_of) for g in gradients], observation
+
+    def _peaks(self, entries: Sequence[_Entry]) -> list[tf.Tensor]:
+        """The largest true magnitude in each result."""
+
+        def is_checked(entry: _Entry) -> bool:
+            """A variable's gradient is read by the finite check, and XLA shares that kernel."""
+            others = (o for o in self._forward[entry.number][0].pair if o is not entry.pair[1])
+            return any(reuse.origin(o.wide).op.type == "ReadVariableOp" for o in others)
+
+        found = norms.peaks([e.result if is_checked(e) else e.product for e in entries])
+        return [
+            peak if is_checked(e) else peak * e.pair[0].inverse_scale * e.pair[1].inverse_scale
+            for e, peak in zip(entries, found, strict=True)
+        ]
 
     def _smallest_other_gradient(
         self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
