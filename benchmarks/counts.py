@@ -1,7 +1,8 @@
-"""Compiles exported training steps for an NVIDIA H200, and counts what they would do there.
+"""Compiles exported steps for NVIDIA cards, and counts what they would do there.
 
-python -m benchmarks.counts FOLDER/convnet [FOLDER/transformer ...]
+python -m benchmarks.counts FOLDER/convnet [FOLDER/transformer ...] [--cards H200 V100 T4]
 
+It fails if a count passes its limit in `limits.py`.
 It needs `jax[cuda12]`, but neither a GPU nor TensorFlow. Nothing is autotuned and nothing runs, so
 a count is not a time. Each optimized program is left beside its source, to show what was fused.
 """
@@ -9,14 +10,22 @@ a count is not a time. Each optimized program is left beside its source, to show
 from __future__ import annotations
 
 import argparse
+import base64
 import functools
 import gzip
+import itertools
 import json
+import multiprocessing
 import os
+from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # else JAX looks for a real card
+# No kernel will run, so spare their optimization. XLA's own passes are as ever.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations"
+)
 
 import jax
 from jax._src.interpreters import mlir
@@ -25,7 +34,7 @@ from jax._src.lib.mlir import ir
 from jax.experimental import topologies
 from jax.extend import backend
 
-from benchmarks import hlo, timing
+from benchmarks import hlo, limits, timing
 
 # The cards' published figures, under the names of XLA's GpuDeviceInfoProto.
 _ALL_CARDS = {
@@ -67,42 +76,57 @@ def described_card(card: str) -> Any:
     return topology.devices[0]
 
 
-def count(path: Path, card: Any) -> tuple[hlo.Cost, int]:
-    """The cost of one step, and the bytes of its temporary buffers."""
-    source = json.loads(gzip.decompress(path.read_bytes()))["stablehlo"]
+def count(path: Path, card: str) -> limits.Count:
+    exported = json.loads(gzip.decompress(path.read_bytes()))
+    protos = map(base64.b64decode, exported.get("clusters", ()))
+    sources = [*map(xla_client._xla.mlir.hlo_to_stablehlo, protos), exported.get("stablehlo")]
+    device, texts, memory = described_card(card), [], 0
     options = backend.get_compile_options(num_replicas=1, num_partitions=1)
-    with mlir.make_ir_context():
-        program = card.client.compile(
-            ir.Module.parse(source), xla_client.DeviceList((card,)), options
-        )
-    text = program.hlo_modules()[0].to_string()
-    path.with_name(path.name.removesuffix(".json.gz") + ".hlo").write_text(text)
-    return hlo.cost(text), program.get_compiled_memory_stats().temp_size_in_bytes
+    for source in filter(None, sources):
+        with mlir.make_ir_context():
+            module = ir.Module.parse(source)
+            program = device.client.compile(module, xla_client.DeviceList((device,)), options)
+        texts.append(program.hlo_modules()[0].to_string())
+        memory = program.get_compiled_memory_stats().temp_size_in_bytes
+    path.with_name(path.name.replace(".json.gz", f".{card}.hlo")).write_text("\n".join(texts))
+    unfused = hlo.Cost(*exported.get("unfused", ()))
+    cost = functools.reduce(hlo.Cost.plus, map(hlo.cost, texts), unfused)
+    return limits.Count(*cost, memory=None if "unfused" in exported else memory)
 
 
-def compare(folder: Path, card: Any) -> None:
+def compare(folder: Path, card: str, pool: Executor) -> list[str]:
+    """Prints a table, and returns the limits that were passed."""
     paths = {path.name.removesuffix(".json.gz"): path for path in sorted(folder.glob("*.json.gz"))}
-    if "stock" not in paths:
+    if (baseline := next((name for name in ("stock", "float32") if name in paths), None)) is None:
         raise SystemExit(f"{folder} has no stock.json.gz. Run `python -m benchmarks.export` first.")
-    counts = {name: count(path, card) for name, path in paths.items()}
-    stock, stock_memory = counts["stock"]
+    counts = dict(zip(paths, pool.map(count, paths.values(), itertools.repeat(card)), strict=True))
+    base = counts[baseline]
     rows = [
         [
             name,
-            f"{cost.bytes / stock.bytes:.3f} ({cost.bytes / 1e9:.2f} GB)",
-            f"{cost.kernels / stock.kernels:.3f} ({cost.kernels})",
-            str(cost.waits),
-            f"{memory / stock_memory:.3f}",
+            f"{c.bytes / base.bytes:.3f} ({c.bytes / 1e9:.2f} GB)",
+            f"{c.kernels / base.kernels:.3f} ({c.kernels})",
+            str(c.waits),
+            f"{c.memory / base.memory:.3f} ({c.memory / 1e9:.2f} GB)" if base.memory else "",
         ]
-        for name, (cost, memory) in counts.items()
+        for name, c in counts.items()
     ]
-    title = f"{folder.name}, counted over stock"
+    title = f"{folder.name}, counted for a {card}, over {baseline}"
     timing.table([title, "bytes", "kernels", "waits for the host", "temporary memory"], rows)
+    return limits.passed(folder.name, card, counts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", type=Path, nargs="+", help="each with one model's programs")
+    parser.add_argument("--cards", nargs="+", choices=CARDS, default=CARDS)
+    options = parser.parse_args()
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        pairs = itertools.product(options.folders, options.cards)
+        failures = [failure for pair in pairs for failure in compare(*pair, pool)]
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", type=Path, nargs="+", help="each with one model's programs")
-    folders, card = parser.parse_args().folders, described_card()
-    for folder in folders:
-        compare(folder, card)
+    main()

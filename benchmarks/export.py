@@ -10,6 +10,7 @@ import functools
 import gzip
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +33,20 @@ METHODS = (
 _LARGEST_STORED = 1000
 
 
+def step_of_fit(model: keras.Model) -> Callable[[Any], Any]:
+    """Under `autocast`, `fit` runs the step at remembered scales."""
+    if not marking.is_on(model):
+        return model.train_step
+    return retaking.step_with_ledger(model, frozenset(), [])
+
+
 def program(
     model: keras.Model, batch: Any, form: str = "", gpu: bool = True
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
     """One step as a `replay` program, and the values of its arguments."""
     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    take_step = model.train_step
-    if form != "measuring" and marking.is_on(model):
-        take_step = retaking.step_with_ledger(model, frozenset(), [])
-    if form == "measuring":
-        form = ""
+    take_step = model.train_step if form == "measuring" else step_of_fit(model)
+    form = form.removeprefix("measuring")
     if form == "OverflowGuard":  # compiled here with the step, where `fit` runs it around that
         skips = rollback.Skips([model.optimizer.skipped_steps])
         form, take_step = "", rollback.around(take_step, model, skips)
@@ -49,19 +54,42 @@ def program(
     model.optimizer.build(model.trainable_variables)
     with workloads.traced_for(gpu, form):
         concrete = step.get_concrete_function(batch)
-        text = step.experimental_get_compiler_ir(batch)(stage="stablehlo")
+        text = _stablehlo(step, batch)
     variables = {id(variable.handle): variable for variable in concrete.variables}
     captured = [variables.get(id(tensor), tensor) for tensor in concrete.captured_inputs]
     arguments = [*batch, *captured]
     values = [np.array(argument.numpy()) for argument in arguments]
     aliases = re.findall(r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", text)
     return {
-        # TensorFlow leaves in one op that is not StableHLO. A conversion to the same type will do.
-        "stablehlo": text.replace("= mhlo.copy ", "= stablehlo.convert "),
+        "stablehlo": text,
         "arguments": [_recipe(value) for value in values],
         "feedback": [[int(argument), int(output)] for argument, output in aliases],
         "iterations": next(i for i, a in enumerate(arguments) if a is inner.iterations.value),
     }, values
+
+
+def _stablehlo(function: Any, *arguments: Any) -> str:
+    text: str = function.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
+    # TensorFlow leaves in one op that is not StableHLO. A conversion to the same type will do.
+    return text.replace("= mhlo.copy ", "= stablehlo.convert ")
+
+
+def next_token(method: str, large: bool) -> dict[str, Any]:
+    """One trip of a loop that generates text. It can be counted, but not replayed."""
+    model, _ = workloads.compiled(functools.partial(workloads.decoder, large), method)
+    shape = (2, 1, 256, *model.blocks[0].key.kernel.shape[1:])
+    caches = [tf.unstack(tf.zeros(shape, model.compute_dtype)) for _ in model.blocks]
+    function = tf.function(model.with_caches, jit_compile=True, autograph=False)
+    with workloads.traced_for(large):
+        return {"stablehlo": _stablehlo(function, tf.constant([[1]]), caches, tf.constant(9))}
+
+
+def write(exported: dict[str, Any], folder: Path, method: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{method}.json.gz"
+    path.write_bytes(gzip.compress(json.dumps(exported).encode()))
+    print(f"{path}: {path.stat().st_size / 1e6:.2f} MB", flush=True)
+    keras.backend.clear_session()
 
 
 def _recipe(value: np.ndarray) -> dict[str, Any]:
@@ -80,19 +108,19 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--gpu", action="store_true", help="use the sizes and forms that suit a GPU"
     )
-    parser.add_argument("--models", nargs="+", choices=workloads.MODELS, default=workloads.MODELS)
+    names = [*workloads.MODELS, "generate"]
+    parser.add_argument("--models", nargs="+", choices=names, default=workloads.MODELS)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     options = parser.parse_args(arguments)
     for name in options.models:
-        (options.folder / name).mkdir(parents=True, exist_ok=True)
         for method in options.methods:
             wrapper, _, form = method.partition("+")
-            build = functools.partial(workloads.MODELS[name], options.gpu)
-            exported, _ = program(*workloads.compiled(build, wrapper), form, options.gpu)
-            path = options.folder / name / f"{method}.json.gz"
-            path.write_bytes(gzip.compress(json.dumps(exported).encode()))
-            print(f"{path}: {path.stat().st_size / 1e6:.2f} MB", flush=True)
-            keras.backend.clear_session()
+            if name == "generate":
+                exported = next_token(wrapper, options.gpu)
+            else:
+                build = functools.partial(workloads.MODELS[name], options.gpu)
+                exported, _ = program(*workloads.compiled(build, wrapper), form, options.gpu)
+            write(exported, options.folder / name, method)
 
 
 if __name__ == "__main__":

@@ -66,10 +66,16 @@ def gated(large: bool) -> Workload:
     return _language_model(Llama(128, 2, 1000), 8, 32)
 
 
+def decoder(large: bool) -> Workload:
+    if large:
+        return _language_model(Llama(2048, 4, 8000), 1, 256)
+    return _language_model(Llama(128, 2, 1000), 1, 64)
+
+
 def lora(large: bool) -> Workload:
-    model = Llama(2048, 4, 8000) if large else Llama(128, 2, 1000)
+    model, x, y = decoder(large)
     model.enable_lora(8)
-    return _language_model(model, 1, 256 if large else 64)
+    return model, x, y
 
 
 def residual(large: bool) -> Workload:

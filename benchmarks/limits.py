@@ -1,0 +1,45 @@
+"""The counts that `make counts` must not pass. XLA's fusions are easily upset."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Count(NamedTuple):
+    bytes: int
+    kernels: int
+    waits: int
+    memory: int | None  # in temporary buffers, if the step is one program
+
+
+class Limit(NamedTuple):
+    """Ratios to the baseline's counts, on an H200."""
+
+    model: str
+    method: str
+    baseline: str
+    bytes: float
+    kernels: float | None = None
+    memory: float | None = None
+
+
+MORE_BYTES_ON_OTHER_CARDS = 0.05  # over stock. Float32's bytes are a limit on every card.
+LIMITS = ()
+
+
+def passed(model: str, card: str, counts: Mapping[str, Count]) -> list[str]:
+    found = []
+    for limit in LIMITS:
+        if limit.model != model or not {limit.method, limit.baseline} <= counts.keys():
+            continue
+        if card != "H200" and limit.baseline == "stock":
+            limit = limit._replace(bytes=limit.bytes + MORE_BYTES_ON_OTHER_CARDS)
+        for field in ("bytes", "kernels", "memory"):
+            own, base = (getattr(counts[name], field) for name in (limit.method, limit.baseline))
+            if (most := getattr(limit, field)) and own > most * base:
+                found.append(
+                    f"{model}, {limit.method}, {card}: {own / base:.3f} times {limit.baseline}'s "
+                    f"{field}, and the limit is {most:.2f}."
+                )
+    return found
