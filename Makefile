@@ -69,11 +69,14 @@ lint: .venv/test
 bench: .venv/bench horovod
 	$(BIN)/python -m benchmarks
 
-COUNTED ?= convnet transformer
+COUNTED ?= convnet transformer frozen residual gated lora generate resnet50
+PLAIN ?= residual transformer
 counts: .venv/demo .venv-cuda/installed
-	$(BIN)/python -m benchmarks.export build/counts --gpu --models $(COUNTED) \
-		--methods float32 stock dynamic per-layer autocast
-	.venv-cuda/bin/python -m benchmarks.counts $(addprefix build/counts/,$(COUNTED))
+	rm -rf build/counts
+	$(if $(COUNTED),$(BIN)/python -m benchmarks.export build/counts --gpu --models $(COUNTED) \
+		--methods float32 stock dynamic per-layer autocast autocast+measuring)
+	$(if $(PLAIN),$(BIN)/python -m benchmarks.plain_graphs build/counts --models $(PLAIN))
+	.venv-cuda/bin/python -m benchmarks.counts build/counts/*
 
 evidence: course
 	$(BIN)/python -m benchmarks.evidence

@@ -30,6 +30,7 @@ PARTS = {
     "bytes": bytes_moved,
     "callbacks": steps.callbacks,
     "first-step": startup.first_step,
+    "first-autocast-step": startup.first_autocast_step,
     "custom-steps": startup.custom_steps,
     "tracing": startup.tracing,
     "diagnose": startup.diagnosis,

@@ -115,6 +115,8 @@ def main(arguments: list[str] | None = None) -> None:
     for name in options.models:
         for method in options.methods:
             wrapper, _, form = method.partition("+")
+            if name == "generate" and method not in ("float32", "stock", "autocast"):
+                continue  # the others differ only in training
             if name == "generate":
                 exported = next_token(wrapper, options.gpu)
             else:

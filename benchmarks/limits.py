@@ -19,13 +19,27 @@ class Limit(NamedTuple):
     model: str
     method: str
     baseline: str
-    bytes: float
+    bytes: float | None = None
     kernels: float | None = None
     memory: float | None = None
 
 
 MORE_BYTES_ON_OTHER_CARDS = 0.05  # over stock. Float32's bytes are a limit on every card.
-LIMITS = ()
+LIMITS = (
+    Limit("transformer", "autocast", "stock", 1.00, 1.20, 0.75),
+    Limit("resnet50", "autocast", "stock", 1.30, 1.20, 1.38),
+    Limit("frozen", "autocast", "stock", 1.10, 1.50, 1.01),
+    Limit("convnet", "autocast", "stock", 0.75, 1.30, 0.83),
+    Limit("lora", "autocast", "float32", 1.00),
+    Limit("lora", "autocast", "stock", memory=1.00),
+    Limit("generate", "autocast", "float32", 1.00, 1.10),
+    *(
+        Limit(f"{model}-plain-{kind}", "autocast", "float32", 1.00, 1.00)
+        for model in ("residual", "transformer")
+        for kind in ("fit", "tape")
+    ),
+    *(Limit(model, "per-layer", "stock", 1.03, 1.15) for model in ("residual", "gated")),
+)
 
 
 def passed(model: str, card: str, counts: Mapping[str, Count]) -> list[str]:
@@ -33,7 +47,7 @@ def passed(model: str, card: str, counts: Mapping[str, Count]) -> list[str]:
     for limit in LIMITS:
         if limit.model != model or not {limit.method, limit.baseline} <= counts.keys():
             continue
-        if card != "H200" and limit.baseline == "stock":
+        if card != "H200" and limit.baseline == "stock" and limit.bytes:
             limit = limit._replace(bytes=limit.bytes + MORE_BYTES_ON_OTHER_CARDS)
         for field in ("bytes", "kernels", "memory"):
             own, base = (getattr(counts[name], field) for name in (limit.method, limit.baseline))

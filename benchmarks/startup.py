@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import resource
 import time
@@ -32,8 +33,9 @@ def _timed(function: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def _first_step(method: str, xla: bool = True) -> float:
-    model, batch = workloads.compiled(lambda: workloads.resnet50(False), method, jit_compile=xla)
+def _first_step(method: str, xla: bool = True, name: str = "resnet50") -> float:
+    build = functools.partial(workloads.MODELS[name], False)
+    model, batch = workloads.compiled(build, method, jit_compile=xla)
     stepper = workloads.Stepper.of(model, batch)
     seconds = _timed(stepper)
     stepper.warm_up()
@@ -75,6 +77,13 @@ def _show(title: str, results: dict[str, tuple[float, float]]) -> None:
 def first_step() -> None:
     methods = ("stock", "dynamic", "per-layer")
     _show("first step of ResNet-50", {method: _isolated(_first_step, method) for method in methods})
+
+
+def first_autocast_step() -> None:
+    methods = ("stock", "autocast")
+    rounds = [[_isolated(_first_step, m, True, "gated") for m in methods] for _ in range(3)]
+    medians = map(tuple, np.median(rounds, axis=0))
+    _show("first step of a tiny Llama, median of 3", dict(zip(methods, medians, strict=True)))
 
 
 def custom_steps() -> None:

@@ -1,12 +1,14 @@
 """Each check can fail, and then names its fix. `tests/tutorials/scripts.py` runs all of them."""
 
 import json
+import re
 
 import pytest
 import tensorflow as tf
 
+from tests import marks
 from tf_mixed import cli, devices
-from tf_mixed.doctor import checks, machine, training
+from tf_mixed.doctor import checks, machine, speed, training
 from tf_mixed.optimizers import scaler, step, update
 
 
@@ -25,11 +27,17 @@ def test_tensor_cores(name, capability, text):
 
 @pytest.mark.parametrize(
     ("seconds", "choice"),
-    [((1, 1, 0.95), "float32"), ((2, 1.2, 1), "bfloat16"), ((2, 1.05, 1), "float16 with")],
+    [
+        ((1, 1, 0.95, 1), "float32"),
+        ((2, 1.2, 1, 1.3), "bfloat16"),
+        ((2, 1, 1, 1.05), "`autocast`, at 1.9"),
+        ((2, 1.3, 1, 1.05), "`autocast`, at 1.9"),
+        ((2, 1.05, 1, 2.5), "float16 with.* `autocast` runs at 0.8"),
+    ],
 )
 def test_the_advice(seconds, choice):
-    named = dict(zip(("float32", "tf_mixed", "bfloat16"), seconds, strict=True))
-    assert training.advice(named).startswith(f"Use {choice}")
+    named = dict(zip(("float32", "wrapper", "bfloat16", "autocast"), seconds, strict=True))
+    assert re.match(f"use {choice}", speed.choice(named))
 
 
 def failure(check, *arguments):
@@ -45,7 +53,7 @@ def test_xla_that_cannot_compile(monkeypatch):
     assert "TF_MIXED_NO_XLA=1" in failure(machine.compiler)
 
 
-@pytest.mark.parametrize("method", training.METHODS)
+@pytest.mark.parametrize("method", [*training.METHODS[:2], *marks.full(training.METHODS[2:])])
 def test_wrong_gradients(method, monkeypatch):
     right = scaler.Scaler.scale_to_undo
     monkeypatch.setattr(scaler.Scaler, "scale_to_undo", lambda *a: 1.05 * right(*a))
@@ -64,8 +72,6 @@ def test_a_failure_sets_the_exit_status_and_the_rest_still_runs(monkeypatch, cap
     assert cli.main(["doctor", "--json"]) == 1
     output = capsys.readouterr()
     report = {check["name"]: check for check in json.loads(output.out)}
-    assert [name for name in report if not report[name]["passed"]] == ["device", "speed"]
-    assert (
-        "tensorflow[and-cuda]" in report["device"]["text"] and "--json" in report["speed"]["text"]
-    )
-    assert "2 of 4 checks failed" in output.err
+    device, *timings = (check["text"] for check in report.values() if not check["passed"])
+    assert "tensorflow[and-cuda]" in device and all("--json" in text for text in timings)
+    assert "5 of 7 checks failed" in output.err

@@ -460,6 +460,27 @@ def test_what_an_optimizer_keeps_for_a_variable():
     assert internals.has_schedule(optimizer) and not internals.has_schedule(keras.optimizers.SGD())
 
 
+def test_marked_ops_are_compiled_in_a_plain_graph():
+    @tf.function(autograph=False)
+    def function(x):
+        graph, early = internals.current_graph(), tf.sin(x)
+        assert not internals.marks_for_xla(graph)
+        internals.mark_for_xla(graph, {"Sin", "Cos"})
+        assert internals.marks_for_xla(graph)
+        return tf.exp(tf.cos(early))
+
+    ran = tools.executed_ops(lambda: function(tf.ones(3)))
+    assert {"_XlaRun", "Exp"} <= ran
+
+
+def test_the_variables_that_an_op_writes():
+    read, written = tf.Variable(1.0), tf.Variable(1.0, dtype=tf.float64)
+    function = tf.function(lambda: written.assign_add(tf.cast(read, tf.float64)))
+    ops = function.get_concrete_function().graph.get_operations()
+    (handle,) = (handle for op in ops for handle in internals.written_handles(op))
+    assert internals.variable_dtype(handle) == tf.float64
+
+
 def test_seeds():
     (seed,) = layers.Dropout(0.5).variables
     assert internals.is_seed(seed) and internals.is_seed(seed.value)

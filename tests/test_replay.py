@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import export, hlo, replay, workloads
+from benchmarks import export, hlo, limits, replay, workloads
 from tests import tools
 
 
@@ -57,3 +57,11 @@ def test_a_program_s_kernels_bytes_and_waits_are_counted():
     assert counted(lambda x: x.reshape(10, 100).astype("int8")).bytes == 5000
     branched = counted(lambda x: jax.lax.cond(x[0] > 0, jax.numpy.sort, jax.numpy.cumsum, x))
     assert branched.waits == 1 and branched.bytes > 8000
+
+
+def test_a_count_that_passes_its_limit_is_named():
+    stock = limits.Count(bytes=1000, kernels=100, waits=0, memory=1000)
+    counts = {"stock": stock, "autocast": stock._replace(bytes=1040, memory=700)}
+    assert limits.passed("transformer", "T4", counts) == []
+    (failure,) = limits.passed("transformer", "H200", counts)
+    assert "1.040 times stock's bytes" in failure

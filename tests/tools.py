@@ -13,6 +13,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 import tf_mixed
 
@@ -97,6 +98,17 @@ def _with_reference(gradients, reference):
 
 def in_mode(mode, function):
     return function if mode == "eager" else tf.function(function, jit_compile=mode == "xla")
+
+
+def executed_ops(function):
+    """The types of the ops in the graphs that TensorFlow makes ready for it, after its passes."""
+    context.enable_run_metadata()
+    try:
+        function()
+        graphs = context.export_run_metadata().function_graphs
+    finally:
+        context.disable_run_metadata()
+    return {node.op for found in graphs for graph in found.partition_graphs for node in graph.node}
 
 
 def values(variables):

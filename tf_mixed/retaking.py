@@ -24,6 +24,7 @@ from tf_mixed.casting import marking
 from tf_mixed.casting.remembered import Ledger
 from tf_mixed.fit import hooks, rollback
 from tf_mixed.fit.rollback import StepFunction
+from tf_mixed.fit.runner import TrainFunction
 from tf_mixed.graph import effects
 from tf_mixed.optimizers.base import ScalingOptimizer, applied_steps, memory_of, step_of
 from tf_mixed.optimizers.memory import History
@@ -66,11 +67,17 @@ class Retaker:
 
     def __call__(self) -> Iterator[StepFunction]:
         memory = self._memory
-        state = start = memory.levels.value.numpy()
-        yield self._program(_measured_in(state))
+        start = memory.levels.value.numpy()
+        yield self._program(_measured_in(start))
         if not (report := memory.report.numpy())[-1].any():
             return
-        is_first, is_frequent = self._count_retake()
+        step = applied_steps(self._optimizer) + int(self._optimizer.skipped_steps.value.numpy())
+        known = (start, _with_retake(memory.read_history(), step))
+        # Ranks that remember differently, as when only one has loaded a file, must still act alike.
+        group = step_of(self._optimizer).group
+        start, history = group.value_of_first(known) if group else known
+        memory.history.assign(history)
+        state, is_first, is_frequent = start, history.latest_step == 0, history.debt > _MOST_DEBT
         attempts = 1
         while report[-1].any():
             failed, state = report[-1] > 0, state.copy()
@@ -82,7 +89,7 @@ class Retaker:
             if is_frequent or (is_first and not has_moved):
                 state[-1] = 1 if state[-1].any() else failed
                 is_frequent, attempts = False, 0
-                memory.history.assign(memory.read_history()._replace(debt=0))
+                memory.history.assign(history._replace(debt=0))
             elif not has_moved:  # the batch is an outlier, so forget it
                 memory.levels.assign(np.concatenate([start[:-1], state[-1:]]))
                 yield self._program(ALL)
@@ -91,14 +98,6 @@ class Retaker:
             attempts += 1
             yield self._program(_measured_in(state))
             report = memory.report.numpy()
-
-    def _count_retake(self) -> tuple[bool, bool]:
-        """Whether this is the first step to be retaken, and whether too many were of late."""
-        earlier, optimizer = self._memory.read_history(), self._optimizer
-        step = applied_steps(optimizer) + int(optimizer.skipped_steps.value.numpy())
-        debt = max(earlier.debt - max(step - earlier.latest_step, 0), 0) + _DEBT_PER_RETAKE
-        self._memory.history.assign(History(earlier.retaken_steps + 1, debt, step))
-        return step == 0, debt > _MOST_DEBT
 
     def _program(self, measured: frozenset[int]) -> StepFunction:
         if measured not in self._programs:
@@ -113,21 +112,26 @@ class Retaker:
             for products in (measured, ALL)
         )
 
-        def program(batch: Any) -> Any:
-            traced = rollback.trace(lambda batch: usual(iter([batch])), batch)
-            if measured != ALL and not _can_be_retaken(
-                traced, ledgers, bool(step_of(self._optimizer).group)
-            ):
-                unfit.append(True)
+        def trace(function: TrainFunction, batch: Any) -> tuple[Any, bool]:
+            """Also whether the step can be retaken."""
+            traced = rollback.trace(lambda batch: function(iter([batch])), batch)
+            is_fit = _can_be_retaken(traced, ledgers, bool(step_of(self._optimizer).group))
             ledgers.clear()
-            if unfit:
-                traced = rollback.trace(lambda batch: measuring(iter([batch])), batch)
-                ledgers.clear()
+            return traced, is_fit
+
+        def program(batch: Any) -> Any:
+            traced, is_fit = trace(usual, batch)
+            if not is_fit and measured != ALL:
+                traced, _ = trace(measuring, batch)
             return rollback.undone_if(self.was_refused, traced, [memory.levels, memory.report])
 
-        unfit: list[bool] = []
         function: StepFunction = tf.function(program, autograph=False, reduce_retracing=True)
         return function
+
+
+def _with_retake(earlier: History, step: int) -> History:
+    debt = max(earlier.debt - max(step - earlier.latest_step, 0), 0) + _DEBT_PER_RETAKE
+    return History(earlier.retaken_steps + 1, debt, step)
 
 
 def _measured_in(state: np.ndarray) -> frozenset[int]:

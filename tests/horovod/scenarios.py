@@ -17,6 +17,7 @@ import tf_mixed.horovod as hvd
 from tests import models, tools
 from tests.horovod.common import (
     SHARD,
+    STEPS,
     Unbuilt,
     assert_identical,
     assert_like_one_process,
@@ -33,6 +34,7 @@ from tf_mixed.doctor import ranks as doctor
 from tf_mixed.errors import UserError
 from tf_mixed.fit import split
 from tf_mixed.graph import walk
+from tf_mixed.optimizers.base import memory_of
 
 
 @scenario
@@ -50,6 +52,42 @@ def autocast_with_a_bare_optimizer(folder):
     fit(model, *data(hvd.rank()))
     assert "1 of 2 products run in float16" in tf_mixed.autocast_summary(model)
     assert_like_one_process(model, "functional", sgd(), data())
+
+
+def _with_a_jump_on_one_rank(rank):
+    x, y = data(rank)
+    y.reshape(STEPS, -1)[2, -1 if rank in (None, hvd.size() - 1) else slice(0)] *= 1e6
+    return x, y
+
+
+def _retaken_together(**how):
+    model = tf_mixed.autocast(make("functional", "float32"))
+    optimizer = hvd.DistributedOptimizer(tools.Adaptive(keras.optimizers.Adam(0.01)))
+    model.compile(optimizer, "mse", **how)
+    fit(model, *_with_a_jump_on_one_rank(hvd.rank()))
+    assert optimizer.retaken_steps > 0 and optimizer.iterations.numpy() == STEPS
+    remembered = tools.values(memory_of(optimizer).variables.values())
+    tools.assert_same(remembered, hvd.broadcast_object(remembered, 0))
+    joined = _with_a_jump_on_one_rank(None)
+    assert_like_one_process(model, "functional", keras.optimizers.Adam(0.01), joined, None, 5e-4)
+    return model
+
+
+@scenario
+def a_stale_scale_on_one_rank_has_all_retake_the_step(folder):
+    model = _retaken_together(jit_compile=True)
+    memory = memory_of(model.optimizer)
+    if hvd.rank() == 1:  # as if only this rank had loaded a file
+        memory.levels.assign(memory.levels * 2.0**-30)
+        memory.history.assign(memory.read_history()._replace(debt=10**6))
+    model.train_on_batch(*(part[:SHARD] for part in data(hvd.rank())))
+    assert_identical(model)
+    assert model.optimizer.iterations.numpy() == STEPS + 1
+
+
+@scenario
+def retakes_in_a_plain_graph(folder):
+    _retaken_together(jit_compile=False, steps_per_execution=2)
 
 
 @scenario

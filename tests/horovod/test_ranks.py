@@ -12,7 +12,8 @@ ON_FOUR = ["collectives_in_process_sets", "two_process_sets_train_two_models"]
 # These take longest, and have a launch of their own.
 LONG = """other_formats_get_no_scaling stock_wrapper_in_eager_execution xla_needs_no_callback
 steps_that_cannot_be_split the_doctor_s_checks_can_fail a_window_with_an_overflow
-resuming_from_other_files a_local_layer_in_fit a_recurrent_model_with_a_short_last_batch""".split()
+resuming_from_other_files a_local_layer_in_fit a_recurrent_model_with_a_short_last_batch
+retakes_in_a_plain_graph""".split()
 
 
 def scenarios_of(*modules):

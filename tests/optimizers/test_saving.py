@@ -11,6 +11,7 @@ from keras.optimizers import Adam
 
 from tests import marks, models, tools
 from tests.optimizers import resume
+from tf_mixed.optimizers import saving
 
 DATA = tools.ROOT / "tests" / "data"
 
@@ -125,7 +126,7 @@ def test_a_later_format_is_refused(tmp_path):
     model, path = small(tools.Dynamic(Adam())), tmp_path / "a.weights.h5"
     model.save_weights(path)
     with h5py.File(path, "r+") as file:
-        file["optimizer/vars/format_version"][()] += 1
+        file["optimizer/vars/format_version"][()] = saving.FORMAT_VERSION + 1
     with pytest.raises(ValueError, match="Upgrade tf-mixed"):
         model.load_weights(path)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_mixed import devices
-from tf_mixed.doctor import machine, ranks, training
+from tf_mixed.doctor import machine, ranks, speed, training
 from tf_mixed.errors import UserError
 
 _REPORT_IT = "Do not train here yet. Report it as a bug, with the output of `--json`."
@@ -71,11 +71,16 @@ def _examine(report: _Report) -> None:
     if not report.run("XLA", machine.compiler):
         os.environ[devices.NO_XLA] = "1"  # so that the rest is tried as it would run after the fix
     has_xla = devices.may_use_xla()
-    ways = itertools.product(training.MODELS, training.METHODS, sorted({False, has_xla}))
-    for model, method, compiled in ways:
+    modes = sorted({False, has_xla})
+    for model, method, compiled in itertools.product(training.MODELS, training.METHODS, modes):
         name = f"{model}, {method}, {'XLA' if compiled else 'no XLA'}"
         report.run(name, training.gradients, model, method, compiled)
-    report.run("speed", training.speed, has_xla)
+    timings = speed.Timings()
+    for model, compiled in itertools.product(speed.MODELS, reversed(modes)):
+        name = f"{model}'s step, {'XLA' if compiled else 'no XLA'}"
+        report.run(name, timings.measure, model, compiled)
+    if timings.seconds:
+        report.run("speed", timings.advice)
     if report.among_ranks:
         report.run("collective", ranks.collective)
         report.run("equal ranks", ranks.stay_equal, has_xla)

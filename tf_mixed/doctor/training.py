@@ -1,10 +1,9 @@
-"""Trains small models on the device: are the gradients right, and what is fastest?"""
+"""Trains small models on the device, to see that the gradients are right."""
 
 from __future__ import annotations
 
 import contextlib
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -12,15 +11,14 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from tf_mixed import finite
 from tf_mixed.autocasting import autocast
+from tf_mixed.casting import payoff
 from tf_mixed.errors import UserError
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 
-METHODS = ("wrapper", "autocast")
+METHODS = ("wrapper", "autocast", "autocast in fit")
 TOLERANCE = 0.02
 _MOST_SKIPS = 20
-_WORTH_A_CHANGE = 1.1
 _FIX = (
     "Do not train this way here. If only the checks with XLA fail, set TF_MIXED_NO_XLA=1 and pass "
     "`jit_compile=False`. Report it as a bug, with the output of `--json`."
@@ -86,10 +84,11 @@ def gradients(name: str, method: str, compiled: bool) -> str:
         exact = tape.gradient(loss, reference.trainable_weights)
 
     model = (
-        autocast(reference) if method == "autocast" else built(name, "mixed_float16", compiled)[0]
+        built(name, "mixed_float16", compiled)[0] if method == "wrapper" else autocast(reference)
     )
     weights = model.trainable_weights
     optimizer = AdaptiveLossScaleOptimizer(keras.optimizers.SGD(1.0))
+    model.compile(optimizer, "mse", jit_compile=compiled)
 
     @tf.function(jit_compile=compiled, autograph=False)
     def step(factor: tf.Tensor) -> None:
@@ -100,7 +99,11 @@ def gradients(name: str, method: str, compiled: bool) -> str:
     def movement(factor: float) -> list[np.ndarray]:
         """At a rate of 1, that is the gradient which was applied."""
         before = [weight.numpy() for weight in weights]
-        step(tf.constant(factor))
+        with payoff.ignored():  # on a card, products this small would stay in float32
+            if method == "autocast in fit":
+                model.train_on_batch(x, y, tf.fill([len(x)], factor))
+            else:
+                step(tf.constant(factor))
         return [old - weight.numpy() for old, weight in zip(before, weights, strict=True)]
 
     for _ in range(_MOST_SKIPS):
@@ -118,52 +121,3 @@ def gradients(name: str, method: str, compiled: bool) -> str:
     if any(moved.any() for moved in movement(3e38)) or not optimizer.last_step_skipped:
         raise UserError(f"A step that overflowed was not skipped. {_FIX}")
     return f"Gradients are within {errors[worst]:.2%} of float32's, and an overflow is skipped."
-
-
-def _stepper(policy: str, wrap: Callable[[Any], Any], compiled: bool) -> Callable[[], None]:
-    size = ((8, 32, 64), 1) if finite.on_cpu() else ((32, 256, 1024), 2)
-    model, batch = built("attention", policy, compiled, *size)
-    optimizer = wrap(keras.optimizers.SGD(1e-4))
-    model.compile(optimizer, "mse", jit_compile=compiled, auto_scale_loss=False)
-    model.make_train_function()
-
-    def steps() -> None:
-        for _ in range(5):
-            model.train_function(iter([batch]))
-        optimizer.iterations.numpy()  # waits for the device
-
-    for _ in range(4):  # until the scale has settled
-        steps()
-    return steps
-
-
-def speed(compiled: bool) -> str:
-    steppers = {
-        "float32": _stepper("float32", lambda inner: inner, compiled),
-        "stock float16": _stepper("mixed_float16", keras.optimizers.LossScaleOptimizer, compiled),
-        "bfloat16": _stepper("mixed_bfloat16", lambda inner: inner, compiled),
-        "tf_mixed": _stepper("mixed_float16", AdaptiveLossScaleOptimizer, compiled),
-    }
-    seconds: dict[str, list[float]] = {name: [] for name in steppers}
-    for _ in range(9):
-        for name, steps in steppers.items():
-            start = time.perf_counter()
-            steps()
-            seconds[name].append((time.perf_counter() - start) / 5)
-    medians = {name: float(np.median(times)) for name, times in seconds.items()}
-    figures = ", ".join(f"{name} {1e3 * median:.1f}" for name, median in medians.items())
-    return f"A small transformer's step takes, in ms: {figures}. {advice(medians)}"
-
-
-def advice(seconds: dict[str, float]) -> str:
-    full, ours, brain = (seconds[name] for name in ("float32", "tf_mixed", "bfloat16"))
-    if full < _WORTH_A_CHANGE * min(ours, brain):
-        return "Use float32 here: for a model of this size, 16 bits gain no time."
-    if ours > _WORTH_A_CHANGE * brain:
-        return (
-            f"Use bfloat16 here, at {full / brain:.1f} times float32's speed, unless your model "
-            "needs the eight times finer steps of float16."
-        )
-    return (
-        f"Use float16 with tf_mixed's optimizer here, at {full / ours:.1f} times float32's speed."
-    )

@@ -86,6 +86,9 @@ class HorovodGroup(Group):
         drain = functools.partial(self.accumulator.drain, variables, gradients, observation)
         update.by_conditional(is_full, lambda: finish(*drain()))
 
+    def value_of_first(self, value: Any) -> Any:
+        return next(iter(self.exchange.team.gather(value, "value_of_first").values()))
+
     def reduce(self, variables: Sequence[Any], gradients: Gradients, observation: Any) -> Reduced:
         if not self.exchange.team.is_distributed:
             return Reduced(gradients, observation)

@@ -16,6 +16,7 @@ from tf_mixed import floats, internals
 from tf_mixed.horovod import collectives
 from tf_mixed.horovod.group import group_of
 from tf_mixed.horovod.team import Team, is_elastic
+from tf_mixed.optimizers.base import ScalingOptimizer, memory_of, step_of
 
 
 def shared(
@@ -28,6 +29,19 @@ def shared(
     ]
     keys = {id(floats.backend_value(variable)) for variable in (*local, *slots)}
     return [variable for variable in variables if id(floats.backend_value(variable)) not in keys]
+
+
+def state_of(optimizers: Sequence[keras.Optimizer], team: Team | None = None) -> list[Any]:
+    """Their variables, with what they remember for `autocast`.
+
+    With a `team` it is a collective, and an optimizer gets a memory if it has one on any rank.
+    """
+    ours = [o for o in optimizers if isinstance(o, ScalingOptimizer)]
+    own = [step_of(optimizer).memory is not None for optimizer in ours]
+    of_ranks = team.gather(own, "has_memory").values() if team else [own]
+    memories = [memory_of(o) for o, *has in zip(ours, *of_ranks, strict=False) if any(has)]
+    remembered = [variable for memory in memories for variable in memory.variables.values()]
+    return [*(variable for o in optimizers for variable in o.variables), *remembered]
 
 
 def copy_from(root: int, variables: Sequence[Any], team: Team) -> None:

@@ -45,6 +45,10 @@ class Group(abc.ABC):
         """Calls `finish(gradients, observation)` when and where the replicas can communicate."""
         finish(gradients, observation)
 
+    def value_of_first(self, value: Any) -> Any:
+        """A Python value as the first process has it. All of them must call it, in eager code."""
+        return value
+
     @abc.abstractmethod
     def reduce(self, variables: Sequence[Any], gradients: Gradients, observation: Any) -> Reduced:
         """The same gradients and observation for every replica.

@@ -31,8 +31,8 @@ _MAX_NORM = 2**15.75  # float16 ends just below 2**16, and the operands are roun
 _PEAK_OVER_NORM = 2.0**7  # how far a weight gradient's largest entry may lie above a target
 _MOST_BELOW_TARGET = 2.0**-6
 _SMALLEST_NORM = 2.0**-8  # leaves room for large and small entries within a slice
-# Root mean squares. Float16's last digit is worth 2**-24, so these are rounded by 0.05% and 0.2%.
-_SMALLEST_FORWARD, _SMALLEST_BACKWARD = 2.0**-15, 2.0**-17
+# Root mean squares. Float16 has steps of 2**-24 there, so these are off by up to 0.2% and 0.4%.
+_SMALLEST_FORWARD, _SMALLEST_BACKWARD = 2.0**-15, 2.0**-16
 
 
 class Operands(NamedTuple):

@@ -79,7 +79,7 @@ class BroadcastGlobalVariablesCallback(LockstepCallback):
         # A rank that had to trace has built its optimizer, with state or without.
         if self._on_any_rank(model.optimizer.built) and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
-        variables = [*model.weights, *(v for optimizer in optimizers for v in optimizer.variables)]
+        variables = [*model.weights, *sharing.state_of(optimizers, self.team)]
         shared = sharing.shared(variables, optimizers, self.local_variables)
         with devices.on(self.device):
             sharing.copy_from(self.root_rank, shared, self.team)

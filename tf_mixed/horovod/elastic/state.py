@@ -128,10 +128,11 @@ class KerasState(TensorFlowState):
         )
 
     def _kept(self) -> list[Any]:
-        return [*self.model.variables, *(v for o in self._optimizers() for v in o.variables)]
+        return [*self.model.variables, *sharing.state_of(self._optimizers())]
 
     def _shared(self) -> list[Any]:
-        return sharing.shared(self._kept(), self._optimizers())
+        state = sharing.state_of(optimizers := self._optimizers(), Team())
+        return sharing.shared([*self.model.variables, *state], optimizers)
 
     def reset(self) -> None:
         """Drops what an unfinished step or window has left behind, which a new rank lacks."""
