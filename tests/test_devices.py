@@ -31,7 +31,7 @@ def guarded_ops(model, x, y):
     guard = keras.callbacks.CallbackList([tf_mixed.OverflowGuard()], True, model=model)
     model.make_train_function()
     guard.on_train_begin()
-    step = tf.function(lambda: model.train_function._step()((x, y)), autograph=False)
+    step = tf.function(lambda: next(model.train_function._steps())((x, y)), autograph=False)
     return walk.nested_ops(step.get_concrete_function().graph.get_operations())
 
 

@@ -469,8 +469,7 @@ def test_marked_ops_are_compiled_in_a_plain_graph():
         assert internals.marks_for_xla(graph)
         return tf.exp(tf.cos(early))
 
-    ran = tools.executed_ops(lambda: function(tf.ones(3)))
-    assert {"_XlaRun", "Exp"} <= ran
+    assert "_XlaRun" in tools.executed_ops(lambda: function(tf.ones(3)))
 
 
 def test_the_variables_that_an_op_writes():

@@ -104,6 +104,7 @@ def executed_ops(function):
     """The types of the ops in the graphs that TensorFlow makes ready for it, after its passes."""
     context.enable_run_metadata()
     try:
+        context.export_run_metadata()  # drops what an earlier use has left
         function()
         graphs = context.export_run_metadata().function_graphs
     finally:

@@ -26,8 +26,14 @@ from tf_mixed.fit import hooks, rollback
 from tf_mixed.fit.rollback import StepFunction
 from tf_mixed.fit.runner import TrainFunction
 from tf_mixed.graph import effects
-from tf_mixed.optimizers.base import ScalingOptimizer, applied_steps, memory_of, step_of
-from tf_mixed.optimizers.memory import History
+from tf_mixed.optimizers.base import (
+    ScalingOptimizer,
+    applied_steps,
+    memory_of,
+    pending_state,
+    step_of,
+)
+from tf_mixed.optimizers.memory import LEVELS, History
 from tf_mixed.rules import operand_scales
 from tf_mixed.rules.operand_scales import MAX_PRODUCTS
 
@@ -67,7 +73,8 @@ class Retaker:
 
     def __call__(self) -> Iterator[StepFunction]:
         memory = self._memory
-        start = memory.levels.value.numpy()
+        pending = pending_state(self._optimizer)  # the first step is about to assign it
+        start = (pending.own if pending else {}).get(LEVELS, memory.levels.value.numpy())
         yield self._program(_measured_in(start))
         if not (report := memory.report.numpy())[-1].any():
             return

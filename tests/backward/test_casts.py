@@ -50,4 +50,4 @@ def test_peaks_keep_their_order_and_see_every_entry(bad):
     tensors = [np.full(shape, i, "float16") for i, shape in enumerate(shapes)]
     tensors[1][-1, -1] = bad
     peaks = compiled(floats.peaks, True)(list(map(tf.constant, tensors)))
-    assert peaks.numpy().tolist() == [0, 7 if bad == -7 else np.inf, 2, 3, -np.inf]
+    assert peaks.numpy().tolist() == [0, 7 if bad == -7 else np.inf, 2, 3, 0]

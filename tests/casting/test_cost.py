@@ -20,8 +20,9 @@ def small():
     return tf_mixed.autocast(keras.Sequential([layers.Dense(16, "tanh"), layers.Dense(4)]))
 
 
-def is_marked(function, *arguments):
-    return internals.marks_for_xla(function.get_concrete_function(*arguments).graph)
+def is_marked(model, shape):
+    function = tf.function(lambda x: model(x), autograph=False)
+    return internals.marks_for_xla(function.get_concrete_function(tf.TensorSpec(shape)).graph)
 
 
 def test_a_plain_graph_runs_its_products_in_clusters_unless_xla_is_off(monkeypatch):
@@ -39,9 +40,8 @@ def test_a_plain_graph_runs_its_products_in_clusters_unless_xla_is_off(monkeypat
 def test_lengths_that_keep_changing_are_not_compiled_without_end():
     model = small()
     model.build(X.shape)
-    function = tf.function(lambda x: model(x), autograph=False)
-    assert not is_marked(function, tf.TensorSpec([None, None, 16]))
-    marked = [is_marked(function, tf.TensorSpec([rows, 3, 16])) for rows in range(1, 11)]
+    assert not is_marked(model, [None, None, 16])
+    marked = [is_marked(model, [rows, 3, 16]) for rows in range(1, 11)]
     assert marked == [True] * 8 + [False] * 2
 
 

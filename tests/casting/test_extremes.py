@@ -114,6 +114,20 @@ def test_the_ends_of_float32_s_range(mode, is_weight):
         assert tools.worst_error(found, exact) < 0.005, sizes
 
 
+@pytest.mark.parametrize("size", [0, 1e-30, 1e25])
+def test_a_gradient_that_xla_knows_to_be_one_number(size):
+    layer = layers.Dense(16)
+
+    def gradient(factor):
+        with tf.GradientTape() as tape:
+            loss = factor * tf.reduce_sum(layer(X))
+        return tape.gradient(loss, [layer.kernel])
+
+    exact = gradient(factor := tf.constant(size, tf.float32))
+    tf_mixed.autocast(layer)
+    assert tools.worst_error(tools.in_mode("xla", gradient)(factor), exact) < 0.005
+
+
 def spread(run, product, place, bad, seed):
     """The error where float32 is finite, once one entry of an operand or a gradient is `bad`."""
     (function, *shapes), random = product, np.random.default_rng(seed)

@@ -53,6 +53,7 @@ VARIADIC = frozenset({"AddN", "ConcatV2", "DynamicStitch", "Pack"})
 _COLLECTIVES = with_value((0,), "HorovodAllreduce")
 # The name scope of `autocast`'s products, which scale their own gradients.
 SELF_SCALED = "tf_mixed_product"
+AS_BITS = "tf_mixed_bits"  # the name scope of integer ops whose results still are a gradient
 # Of a gradient, these are certainly not linear. Clips are made of them.
 CLIPS = frozenset({"ClipByValue", "Maximum", "Minimum", "Sign", "Tanh"})
 
@@ -134,4 +135,5 @@ def _keeps_digits(op: tf.Operation, positions: Sequence[int]) -> bool:
 
 
 def _outputs(op: tf.Operation, kind: Kind) -> list[Kind]:
-    return [kind if _can_hold_gradient(tensor) else Kind.PLAIN for tensor in op.outputs]
+    holds_bits = AS_BITS in op.name
+    return [kind if holds_bits or _can_hold_gradient(t) else Kind.PLAIN for t in op.outputs]

@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_mixed import devices, internals
-from tf_mixed.graph import op_types
+from tf_mixed import devices, finite, internals
+from tf_mixed.graph import op_types, walk
 from tf_mixed.graph.call import Call
 
 _MOST_TRACES = 8
@@ -24,9 +24,11 @@ _MARKED = {*op_types.FUSIBLE, *op_types.PRODUCTS, *op_types.SHAPE_OPS} | frozens
     FloorDiv FloorMod IdentityN Invert InvertPermutation IsFinite IsInf IsNan L2Loss Log Log1p
     LogSoftmax LogicalAnd LogicalNot LogicalOr Max MaxPool MaxPoolGrad Mean Min MulNoNan NotEqual
     OneHot Pack PadV2 PreventGradient Prod Range ReciprocalGrad RsqrtGrad Selu SeluGrad Sign Sin
-    Softmax SoftmaxCrossEntropyWithLogits SpaceToBatchND SparseSoftmaxCrossEntropyWithLogits Split
-    SplitV SqrtGrad Sum Unpack""".split()
+    Softmax SoftmaxCrossEntropyWithLogits SpaceToBatchND Split SplitV
+    SqrtGrad Sum Unpack""".split()
 )
+# Only its kernel for a CPU refuses a label that is out of range.
+_MARKED_ON_GPU = _MARKED | {"SparseSoftmaxCrossEntropyWithLogits"}
 
 
 def will_be_fused() -> bool:
@@ -39,21 +41,22 @@ def could_fuse(call: Call, seen: set[str]) -> bool:
     if tf.executing_eagerly() or will_be_fused():
         return will_be_fused()
     # Each new shape costs a compilation, so leave it where lengths vary, or traces keep coming.
-    has_fixed_lengths = all(operand.shape[1:].is_fully_defined() for operand in call.operands)
-    has_few_traces = len(seen | {_shapes_of(call)}) <= _MOST_TRACES
+    has_fixed_lengths = all(shape[1:].is_fully_defined() for shape in _shapes_of(call))
+    has_few_traces = len(seen | {str(_shapes_of(call))}) <= _MOST_TRACES
     return devices.may_use_xla() and has_fixed_lengths and has_few_traces
 
 
 def fuse_if_possible(call: Call, seen: set[str]) -> None:
     if not will_be_fused() and could_fuse(call, seen):
-        seen.add(_shapes_of(call))
+        seen.add(str(_shapes_of(call)))
         mark_graph()
 
 
 def mark_graph() -> None:
     if not (tf.executing_eagerly() or will_be_fused()) and devices.may_use_xla():
-        internals.mark_for_xla(internals.current_graph(), _MARKED)
+        marked = _MARKED if finite.on_cpu() else _MARKED_ON_GPU
+        internals.mark_for_xla(internals.current_graph(), marked)
 
 
-def _shapes_of(call: Call) -> str:
-    return str([operand.shape for operand in call.operands])
+def _shapes_of(call: Call) -> list[tf.TensorShape]:
+    return [walk.before_flattening(operand).shape for operand in call.operands]

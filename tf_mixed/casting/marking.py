@@ -61,7 +61,7 @@ class AutocastCall:
         # A product that was left in float32 stays so when a layer differentiates or vectorizes it.
         if self.key in _FORCED.get() or caller.is_transformation:
             return calls.run(call)
-        reason = self.reason
+        reason, call = self.reason, products.with_known_width(call)
         if not reason and caller.is_numerical_routine:
             reason = "it is a step of a solver, or of an image or signal function"
         reason = reason or products.reason_for_float32(

@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_mixed import floats
-from tf_mixed.casting import recompute
+from tf_mixed.backward import linearity
+from tf_mixed.casting import recompute, slices
 from tf_mixed.graph import walk
 
 _SIGN = 2**31  # in the bits of a float32
@@ -32,8 +33,11 @@ def narrowed(wide: tf.Tensor, scale: tf.Tensor, inverse_scale: tf.Tensor) -> tf.
     # Less 1, the bits of the smallest positive numbers are the smallest integers, and those of zero
     # wrap around to the largest. With the sign flipped, the same holds for the negative numbers.
     lowest = tf.bitcast(inverse_scale * floats.FLOAT16_SMALLEST, tf.uint32)
-    bits = tf.maximum(tf.bitcast(wide, tf.uint32) - 1, lowest)
-    bits = tf.maximum(bits + _SIGN, lowest) + (_SIGN + 1)
+    with tf.name_scope(linearity.AS_BITS):
+        bits = tf.maximum(tf.bitcast(wide, tf.uint32) - 1, lowest)
+        bits = tf.maximum(bits + _SIGN, lowest) + (_SIGN + 1)
+    if slices.is_weight(wide):  # nothing widens it again, and XLA might store both signs
+        return tf.cast(tf.bitcast(bits, tf.float32) * scale, tf.float16)
     return -tf.cast(tf.bitcast(bits, tf.float32) * -scale, tf.float16)
 
 

@@ -114,7 +114,8 @@ def _inverse_scale(wide: tf.Tensor, scale_axes: Sequence[int], log2_bound: float
     first = _inner_reduction_axes(wide.shape, others) if clusters.will_be_fused() else []
 
     def norm_at(scale: float) -> tf.Tensor:
-        squares = tf.square(sizes if scale == 1 else sizes * scale)
+        # The minimum keeps XLA from squaring the scale by itself, which would leave the range.
+        squares = tf.square(sizes if scale == 1 else tf.minimum(sizes * scale, _RESCALING))
         squares = tf.reduce_sum(squares, first, keepdims=True) if first else squares
         return tf.sqrt(tf.reduce_sum(squares, others, keepdims=True))
 

@@ -19,6 +19,7 @@ import tensorflow as tf
 from tf_mixed import finite, internals, scopes
 from tf_mixed.casting import slices
 from tf_mixed.graph import axes as labelling
+from tf_mixed.graph import walk
 from tf_mixed.graph.axes import Axes
 from tf_mixed.graph.call import Call
 
@@ -28,6 +29,7 @@ _RIDGE, _RIDGE_WITH_TF32 = 25, 200
 _FUSED_WEIGHT, _UNFUSED_OPERAND, _UNFUSED_RESULT = 8, 48, 22
 _FEWEST_USES = 8  # data that is used less is stored data, such as a cache of keys, or feeds a head
 _USES_IN_TRAINING = 3  # one forward product, and two backward
+_OPERATIONS_PER_TERM = 2  # a multiplication and an addition
 _UNKNOWN_LENGTH = 1024
 _LARGE_MODEL = 2**24  # weights
 
@@ -68,7 +70,7 @@ def reason_for_float32(call: Call, is_fused: bool, size: ModelSize) -> str:
     else:
         terms = labelling.terms(call, axes) or _UNKNOWN_LENGTH
         added = sum(_UNFUSED_OPERAND / n for n in uses) + _UNFUSED_RESULT / terms
-    if min(uses) >= _FEWEST_USES and added * _ridge() <= 2:  # a multiplication and an addition
+    if min(uses) >= _FEWEST_USES and added * _ridge() <= _OPERATIONS_PER_TERM:
         return ""
     return f"it is too small to gain{'' if is_fused else ' without XLA'}"
 
@@ -81,6 +83,9 @@ def _uses(call: Call, axes: Axes, index: int) -> int:
         for n, label in zip(other, labels, strict=True)
         if label is None or label not in axes[index]
     ]
+    if index == 1 and call.op_type == "MatMul" and not call.attributes["transpose_a"]:
+        whole = walk.before_flattening(call.operands[0]).shape
+        free = list(whole[:-1]) if whole[-1] == other[-1] else free
     if "Conv" not in call.op_type and free == [None, 1]:  # one token each, of a few sequences
         return 1
     return max(1, math.prod(_UNKNOWN_LENGTH if length is None else length for length in free))

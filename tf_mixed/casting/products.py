@@ -15,6 +15,7 @@ from tf_mixed.backward import linearity
 from tf_mixed.casting import calls, clusters, gradients, operands, recompute, remembered, slices
 from tf_mixed.casting.operands import Operand
 from tf_mixed.graph import axes as labelling
+from tf_mixed.graph import walk
 from tf_mixed.graph.axes import Axes
 from tf_mixed.graph.call import Call
 
@@ -124,6 +125,22 @@ def multiply(
         }
         saved = [tensor for operand in narrowed for tensor in operand[:2]]
         return gradients.attach(_RULE, settings, result, inputs, saved)
+
+
+def with_known_width(call: Call) -> Call:
+    """Undoes how `tf.tensordot`, and so a `Dense`, hides the shape of a batch of unknown size.
+
+    It transposes the batch to the order that it has, and reshapes it by values that it computes.
+    """
+    moved = walk.before_flattening(rows := call.operands[0])
+    if moved is rows or moved.op.type != "Transpose" or call.op_type != "MatMul":
+        return call
+    batch, order = moved.op.inputs[0], tf.get_static_value(moved.op.inputs[1])
+    if "Tensordot" not in rows.op.name or order is None or list(order) != sorted(order):
+        return call
+    width = call.operands[1].shape[0]
+    flat = tf.reshape(batch, [-1, width]) if width else rows
+    return dataclasses.replace(call, inputs=[flat, call.inputs[1]])
 
 
 def is_flattened(call: Call) -> bool:

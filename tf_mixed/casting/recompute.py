@@ -75,24 +75,29 @@ class _Copier:
         self.copies: dict[str, tf.Tensor] = {}
         self._plan(operand, _MOST_BYTES_FOR_OPERAND, _DEEPEST)
 
-    def _plan(self, tensor: tf.Tensor, most_bytes: float, depth: int) -> dict[str, int]:
-        name = tensor.name
+    def _plan(
+        self, tensor: tf.Tensor, most_bytes: float, depth: int, entries: int = 0
+    ) -> dict[str, int]:
+        """`entries` is known from a later tensor that only renames this one."""
+        name, entries = tensor.name, max(entries, _entries(tensor))
         if name in self.reads:
             return self.reads[name]
         size = tf.float16.size if _is_unscaled(tensor) else tensor.dtype.size
-        self.reads[name] = {name: _entries(tensor) * size}
-        if depth and not _is_unscaled(tensor) and self._fuses(tensor):
-            next_most = most_bytes if tensor.op.type in _RENAMING else _MOST_BYTES
+        self.reads[name] = {name: entries * size}
+        if depth and not _is_unscaled(tensor) and self._fuses(tensor, entries):
+            renames = tensor.op.type in _RENAMING
+            next_most = most_bytes if renames else _MOST_BYTES
             reads: dict[str, int] = {}
             for given in _inputs(tensor):
-                reads |= self._plan(given, next_most, depth - 1)
+                known = entries if renames and given.dtype == tensor.dtype else 0
+                reads |= self._plan(given, next_most, depth - 1, known)
             if sum(reads.values()) <= most_bytes * self.entries:
                 self.reads[name] = reads
                 self.fused.add(name)
         return self.reads[name]
 
-    def _fuses(self, tensor: tf.Tensor) -> bool:
-        op, entries = tensor.op, _entries(tensor)
+    def _fuses(self, tensor: tf.Tensor, entries: int) -> bool:
+        op = tensor.op
         if op.type not in _FUSED or tensor.dtype not in (tf.float32, tf.bool):
             return False
         # The gradient of a broadcast is a sum, even where nothing was broadcast.

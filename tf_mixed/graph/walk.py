@@ -45,6 +45,13 @@ def in_topological_order(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
     return list(graphlib.TopologicalSorter({op: predecessors(op) for op in ops}).static_order())
 
 
+def before_flattening(tensor: tf.Tensor) -> tf.Tensor:
+    """The batch that a matrix with an unknown number of rows was made from, or else `tensor`."""
+    is_reshaped = tf.is_symbolic_tensor(tensor) and tensor.op.type == "Reshape"
+    is_vague = is_reshaped and tensor.shape.rank == 2 and tensor.shape[0] is None
+    return tensor.op.inputs[0] if is_vague and tensor.op.inputs[0].shape.rank else tensor
+
+
 def estimated_size(tensor: tf.Tensor) -> int:
     """The number of its entries, with a guess for each length that is not known."""
     lengths = [None] if tensor.shape.rank is None else tensor.shape

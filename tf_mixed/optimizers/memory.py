@@ -13,7 +13,7 @@ from tf_mixed import internals
 from tf_mixed.rules import operand_scales
 from tf_mixed.rules.operand_scales import MAX_PRODUCTS, ROLES, Observation
 
-NAMES = ("operand_levels", "retake_history")  # part of the saved format
+NAMES = LEVELS, HISTORY = ("operand_levels", "retake_history")  # part of the saved format
 
 
 class History(NamedTuple):

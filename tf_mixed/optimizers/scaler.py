@@ -104,7 +104,8 @@ class Scaler(abc.ABC):
             values = {name: v for name, v in following._asdict().items() if v.dtype == dtype}
             vector = internals.optimization_barrier(tf.stack(list(values.values())))
             for name, value in zip(values, tf.unstack(vector), strict=True):
-                self.variables[name].assign(value)
+                # The maximum changes nothing, but has the slices share one kernel.
+                self.variables[name].assign(tf.maximum(value, 0))
 
     @abc.abstractmethod
     def outer_rule(self) -> OuterRule:
