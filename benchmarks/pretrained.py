@@ -113,23 +113,35 @@ def first_step(task: Task, model: keras.Model) -> tuple[float, list[np.ndarray]]
     return float(loss), [tf.convert_to_tensor(g).numpy() / np.float32(scale) for g in found]
 
 
-def _trained(task: Task, model: keras.Model, method: str, seeds: int) -> list[tuple[float, int]]:
-    """The score and the skipped steps for each seed, which sets the order of the batches."""
+class Run(NamedTuple):
+    score: float
+    skipped: int
+    retaken: int
+
+
+def _trained(
+    task: Task, model: keras.Model, method: str, seeds: int
+) -> tuple[list[np.ndarray], list[Run]]:
+    """The first batch's gradients in `fit`, and a run for each seed, which orders the batches."""
     inner = keras.optimizers.Adam(3e-4)
     wrap = {"stock float16": tools.Stock, "autocast": tools.Adaptive}.get(method, lambda o: o)
     model.compile(wrap(inner), task.loss, metrics=[task.score], jit_compile=task.xla)
     model.optimizer.build(model.trainable_weights)
     start = [(v, v.numpy()) for v in (*model.weights, *model.optimizer.variables)]
     results, steps = [], len(task.train[1]) // BATCH
+    model.train_on_batch(*keras.tree.map_structure(lambda array: array[:BATCH], task.train))
+    gradients = [momentum.numpy() / (1 - inner.beta_1) for momentum in inner._momentums]
     for seed in range(seeds):
+        retaken = -getattr(model.optimizer, "retaken_steps", 0)
         for variable, value in start:
             variable.assign(value)
         order = np.random.default_rng(seed).permutation(len(task.train[1]))[: steps * BATCH]
         x, y = keras.tree.map_structure(lambda array: array[order], task.train)  # noqa: B023
         model.fit(x, y, BATCH, shuffle=False, verbose=0)
         score = model.evaluate(*task.validation, BATCH, verbose=0)[1]
-        results.append((score, steps - int(inner.iterations.numpy())))
-    return results
+        retaken += getattr(model.optimizer, "retaken_steps", 0)
+        results.append(Run(score, steps - int(inner.iterations.numpy()), retaken))
+    return gradients, results
 
 
 def _share_in_16_bits(model: keras.Model) -> str:
@@ -139,20 +151,26 @@ def _share_in_16_bits(model: keras.Model) -> str:
     return f"{types.count('float16')} of {len(types)}"
 
 
+def _errors(gradients: list[np.ndarray], exact: list[np.ndarray]) -> list[str]:
+    errors = [tools.worst_error([g], [e]) for g, e in zip(gradients, exact, strict=True)]
+    return [f"{np.median(errors):.2%}", f"{max(errors):.2%}"]
+
+
 def compare(name: str, methods: list[str], seeds: int) -> None:
     task, rows = TASKS[name](), []
     exact = first_step(task, _built(task, "float32"))[1]
     for method in methods:
         model = _built(task, method)
         loss, gradients = first_step(task, model)
-        errors = [tools.worst_error([g], [e]) for g, e in zip(gradients, exact, strict=True)]
-        row = [method, f"{loss:.4f}", f"{np.median(errors):.2%}", f"{max(errors):.2%}"]
-        row.append(_share_in_16_bits(model))
-        runs = _trained(task, model, method, seeds)
-        row += [", ".join(f"{score:.1%}" for score, _ in runs), ", ".join(str(n) for _, n in runs)]
+        row = [method, f"{loss:.4f}", *_errors(gradients, exact), _share_in_16_bits(model)]
+        gradients, runs = _trained(task, model, method, seeds)
+        row.append(" and ".join(_errors(gradients, exact)) if method == "autocast" else "")
+        row.append(", ".join(f"{run.score:.1%}" for run in runs))
+        row += [", ".join(str(run[field]) for run in runs) for field in (1, 2)]
         rows.append(row)
         keras.backend.clear_session()
-    columns = ("first loss", "median error", "worst error", "16-bit products", "scores", "skipped")
+    columns = ("first loss", "median error", "worst error", "16-bit products")
+    columns += ("errors in fit", "scores", "skipped", "retaken")
     timing.table([name, *columns], rows)
 
 

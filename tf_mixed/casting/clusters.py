@@ -42,12 +42,12 @@ def could_fuse(call: Call, seen: set[str]) -> bool:
         return will_be_fused()
     # Each new shape costs a compilation, so leave it where lengths vary, or traces keep coming.
     has_fixed_lengths = all(shape[1:].is_fully_defined() for shape in _shapes_of(call))
-    has_few_traces = len(seen | {str(_shapes_of(call))}) <= _MOST_TRACES
+    has_few_traces = len(seen) < _MOST_TRACES or str(_shapes_of(call)) in seen
     return devices.may_use_xla() and has_fixed_lengths and has_few_traces
 
 
 def fuse_if_possible(call: Call, seen: set[str]) -> None:
-    if not will_be_fused() and could_fuse(call, seen):
+    if not internals.will_be_compiled() and could_fuse(call, seen):
         seen.add(str(_shapes_of(call)))
         mark_graph()
 
