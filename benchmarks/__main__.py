@@ -9,7 +9,18 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import tensorflow as tf
 
-from benchmarks import accuracy, export, network, ranks, replay, startup, steps, training, update
+from benchmarks import (
+    accuracy,
+    export,
+    network,
+    ranks,
+    replay,
+    retakes,
+    startup,
+    steps,
+    training,
+    update,
+)
 
 
 def bytes_moved() -> None:
@@ -24,6 +35,7 @@ def bytes_moved() -> None:
 PARTS = {
     "accuracy": accuracy.accuracy,
     "training": training.training,
+    "retakes": retakes.retakes,
     "check": update.check,
     "update": update.update,
     "steps": steps.whole_steps,

@@ -8,7 +8,7 @@ which `casting/slices.py` defines, tell afterwards whether a product was *sound*
     backward digits   so is every slice of the gradient, or else all that the gradient leads to
 
 The last differs because easy examples have tiny gradients, which rightly count for nothing. They
-count only if the large ones are dropped on the way, and then a later gradient is tiny as a whole.
+count only if the large ones are dropped on the way, and then a later gradient is suddenly tiny.
 
 An operand's *level* is the inverse scale that would bring its largest slice to its target. It rises
 at once, and falls by `DECAY` per step. After an unsound step, it is what that step saw.
@@ -33,6 +33,7 @@ _MOST_BELOW_TARGET = 2.0**-6
 _SMALLEST_NORM = 2.0**-8  # leaves room for large and small entries within a slice
 # Root mean squares. Float16 has steps of 2**-24 there, so these are off by up to 0.2% and 0.4%.
 _SMALLEST_FORWARD, _SMALLEST_BACKWARD = 2.0**-15, 2.0**-16
+_SMALLEST_LATER = 2.0**-20  # 2%, and only if the large slices were indeed dropped
 
 
 class Operands(NamedTuple):
@@ -106,10 +107,9 @@ def observe(
     size = a.total * tf.math.rsqrt(a.size) * a.inverse_scale
     shown = peak * a.inverse_scale * tf.math.rsqrt(b.largest**2 / b.slice_size) / root_terms
     size = tf.where(has_peak & (b.largest > 0), tf.minimum(size, shown), size)
-    leads_to = [[q.is_backward and q.number <= p.number for q in products] for p in products]
-    later = tf.minimum(tf.reduce_min(tf.where(leads_to, size, math.inf), 1), other_gradient)
-    later = tf.where([p.needs_every_slice for p in products], 0.0, later / a.inverse_scale)
-    backward = tf.maximum(rms_a, later) * gain >= _SMALLEST_BACKWARD
+    later = _smallest_later(size, products, other_gradient) / a.inverse_scale
+    later = tf.where([p.needs_every_slice for p in products], 0.0, later)
+    backward = (rms_a * gain >= _SMALLEST_BACKWARD) | (later * gain >= _SMALLEST_LATER)
 
     is_sound = fits & tf.where([p.is_backward for p in products], backward, forward)
     # A gradient's level also keeps its weight gradient in range.
@@ -120,6 +120,29 @@ def observe(
     levels = _maxima(norms * units, places, len(ROLES) * MAX_PRODUCTS)
     is_unsound = _maxima(tf.cast(~is_sound, tf.float32), [p.number for p in products], MAX_PRODUCTS)
     return Observation(tf.reshape(levels, [len(ROLES), -1]), is_unsound)
+
+
+def _smallest_later(
+    size: tf.Tensor, products: Sequence[Product], other_gradient: tf.Tensor | float
+) -> tf.Tensor:
+    """For each product, how small the part of its gradient may be on which a later one depends.
+
+    That is no less than the smallest later gradient. Nor is it less than its own after the steepest
+    fall from one product to the next: a slow decline comes from the layers' gains.
+    """
+    numbers = sorted({p.number for p in products if p.is_backward}, reverse=True)
+    places = [numbers.index(p.number) if p.is_backward else len(numbers) for p in products]
+    if not numbers:
+        return size
+    own = tf.math.reciprocal(_maxima(1 / size, places, len(numbers) + 1))[:-1]
+    following = tf.concat([own[1:], [other_gradient]], 0)
+    falls = tf.minimum(tf.math.divide_no_nan(following, own), 1.0)
+    is_later = np.triu(np.ones([len(numbers)] * 2, bool))
+    smallest, steepest = (
+        tf.reduce_min(tf.where(is_later, x, math.inf), 1) for x in (following, falls)
+    )
+    found = tf.maximum(tf.minimum(own, smallest), own * steepest)
+    return tf.gather(found, [min(place, len(numbers) - 1) for place in places])
 
 
 def _is_near_target(x: Operands) -> tf.Tensor:
