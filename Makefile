@@ -70,11 +70,12 @@ bench: .venv/bench horovod
 	$(BIN)/python -m benchmarks
 
 COUNTED ?= convnet transformer frozen residual gated lora generate resnet50
+METHODS ?= float32 stock per-layer autocast
 PLAIN ?= residual transformer
 counts: .venv/demo .venv-cuda/installed
 	rm -rf build/counts
 	$(if $(COUNTED),$(BIN)/python -m benchmarks.export build/counts --gpu --models $(COUNTED) \
-		--methods float32 stock dynamic per-layer autocast autocast+measuring)
+		--methods $(METHODS))
 	$(if $(PLAIN),$(BIN)/python -m benchmarks.plain_graphs build/counts --models $(PLAIN))
 	.venv-cuda/bin/python -m benchmarks.counts build/counts/*
 

@@ -74,15 +74,18 @@ def will_be_compiled() -> bool:
 
 
 _XLA_MARK = "_XlaCompile"
+# Grappler leaves a sum with this mark alone. The one that it would make instead splits a cluster.
+_GRAPPLER_MARK = "_grappler_ArithmeticOptimizer_AddOpsRewriteStage"
 
 
 def mark_for_xla(graph: tf.Graph, op_types: Container[str]) -> None:
     """Has TensorFlow compile the graph's ops of these types in clusters, those to come included."""
     mark = tf.compat.v1.AttrValue(b=True)
-    for op in graph.get_operations():
-        if op.type in op_types and _XLA_MARK not in op.node_def.attr:
-            op._set_attr(_XLA_MARK, mark)
-    graph._attr_scope_map.setdefault(_XLA_MARK, lambda node: mark if node.op in op_types else None)
+    for name in (_XLA_MARK, _GRAPPLER_MARK):
+        for op in graph.get_operations():
+            if op.type in op_types and name not in op.node_def.attr:
+                op._set_attr(name, mark)
+        graph._attr_scope_map.setdefault(name, lambda node: mark if node.op in op_types else None)
 
 
 def marks_for_xla(graph: tf.Graph | None) -> bool:
