@@ -33,6 +33,7 @@ _MOST_BELOW_TARGET = 2.0**-6
 _SMALLEST_NORM = 2.0**-8  # leaves room for large and small entries within a slice
 # Root mean squares. Float16 has steps of 2**-24 there, so these are off by up to 0.2% and 0.4%.
 _SMALLEST_FORWARD, _SMALLEST_BACKWARD = 2.0**-15, 2.0**-16
+_RECENT = 16  # products, which is a transformer's block
 _SMALLEST_LATER = 2.0**-20  # 2%, and only if the large slices were indeed dropped
 
 
@@ -128,7 +129,7 @@ def _smallest_later(
     """For each product, how small the part of its gradient may be on which a later one depends.
 
     That is no less than the smallest later gradient. Nor is it less than its own after the steepest
-    fall from one product to the next: a slow decline comes from the layers' gains.
+    fall of a later one below those before it: a slow decline comes from the layers' gains.
     """
     numbers = sorted({p.number for p in products if p.is_backward}, reverse=True)
     places = [numbers.index(p.number) if p.is_backward else len(numbers) for p in products]
@@ -136,8 +137,12 @@ def _smallest_later(
         return size
     own = tf.math.reciprocal(_maxima(1 / size, places, len(numbers) + 1))[:-1]
     following = tf.concat([own[1:], [other_gradient]], 0)
-    falls = tf.minimum(tf.math.divide_no_nan(following, own), 1.0)
+    # Row i has the products from i on, in the order of the backward pass.
     is_later = np.triu(np.ones([len(numbers)] * 2, bool))
+    rows = tf.where(is_later, -own, -math.inf)
+    rows = tf.pad(rows, [[0, 0], [_RECENT - 1, 0]], constant_values=-math.inf)
+    lowest_of_late = -tf.nn.max_pool1d(rows[..., None], _RECENT, 1, "VALID")[..., 0]
+    falls = tf.minimum(tf.math.divide_no_nan(following, lowest_of_late), 1.0)
     smallest, steepest = (
         tf.reduce_min(tf.where(is_later, x, math.inf), 1) for x in (following, falls)
     )
