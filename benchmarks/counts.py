@@ -84,7 +84,7 @@ def count(path: Path, card: str) -> limits.Count:
     options = backend.get_compile_options(num_replicas=1, num_partitions=1)
     for source in filter(None, sources):
         with mlir.make_ir_context():
-            module = ir.Module.parse(source)
+            module = ir.Module.parse(hlo.without_copies(str(ir.Module.parse(source))))
             program = device.client.compile(module, xla_client.DeviceList((device,)), options)
         texts.append(program.hlo_modules()[0].to_string())
         memory = program.get_compiled_memory_stats().temp_size_in_bytes

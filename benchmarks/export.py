@@ -18,7 +18,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks import workloads
+from benchmarks import hlo, workloads
 from tf_mixed import retaking
 from tf_mixed.casting import marking
 from tf_mixed.fit import rollback
@@ -69,9 +69,7 @@ def program(
 
 
 def _stablehlo(function: Any, *arguments: Any) -> str:
-    text: str = function.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
-    # TensorFlow leaves in one op that is not StableHLO. A conversion to the same type will do.
-    return text.replace("= mhlo.copy ", "= stablehlo.convert ")
+    return hlo.without_copies(function.experimental_get_compiler_ir(*arguments)(stage="stablehlo"))
 
 
 def next_token(method: str, large: bool) -> dict[str, Any]:

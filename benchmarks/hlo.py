@@ -46,6 +46,11 @@ def cost(text: str) -> Cost:
     return of(next(name for is_entry, name, _ in found if is_entry))
 
 
+def without_copies(stablehlo: str) -> str:
+    """TensorFlow leaves in one op that is not StableHLO. A conversion to the same type will do."""
+    return stablehlo.replace("= mhlo.copy ", "= stablehlo.convert ")
+
+
 def _bytes_of(shape: str) -> int:
     return sum(
         math.prod(int(length) for length in lengths.split(",") if length) * int(bits or 8) // 8
