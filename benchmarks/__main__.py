@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from benchmarks import (
     accuracy,
+    checks,
     export,
     network,
     ranks,
@@ -36,6 +37,8 @@ PARTS = {
     "accuracy": accuracy.accuracy,
     "training": training.training,
     "retakes": retakes.retakes,
+    "alarms": checks.alarms,
+    "check-cost": checks.cost,
     "check": update.check,
     "update": update.update,
     "steps": steps.whole_steps,

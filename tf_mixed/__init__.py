@@ -13,6 +13,7 @@ from tf_mixed import sync_batch_norm as _sync_batch_norm  # noqa: F401  (lets Ke
 from tf_mixed.autocasting import autocast, autocast_summary
 from tf_mixed.callbacks.monitor import LossScaleMonitor
 from tf_mixed.callbacks.overflow_guard import OverflowGuard
+from tf_mixed.checking import autocast_check
 from tf_mixed.diagnosis.convert import to_mixed
 from tf_mixed.diagnosis.diagnose import diagnose
 from tf_mixed.finite import all_finite
@@ -34,6 +35,7 @@ __all__ = [
     "OverflowGuard",
     "all_finite",
     "autocast",
+    "autocast_check",
     "autocast_summary",
     "diagnose",
     "to_mixed",

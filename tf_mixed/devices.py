@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,17 @@ def on(device: str) -> contextlib.AbstractContextManager[Any]:
 def may_use_xla() -> bool:
     """Whether the package may compile where the user did not ask for it."""
     return os.environ.get(NO_XLA, "").lower() in ("", "0", "false")
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """From the A100 on, float32 products keep only float16's digits unless told otherwise."""
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
 def has_nvidia_card() -> bool:

@@ -35,6 +35,7 @@ from tensorflow.python.ops import (
     gen_random_ops,
     gen_stateless_random_ops_v2,
     handle_data_util,
+    resource_variable_ops,
 )
 from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import save
@@ -379,13 +380,34 @@ def traced_as(key: Hashable) -> contextlib.AbstractContextManager[None]:
     return scopes.assigned(_TRACE_KEYS, _TRACE_KEYS.get() | {key})
 
 
+_GENERATIONS = itertools.count(1)
+_generation = [0]
+
+
+def retrace_all_functions() -> None:
+    """Has every `tf.function` of the process be traced anew when it is next called."""
+    _key_traces()
+    _generation[0] = next(_GENERATIONS)
+
+
+@contextlib.contextmanager
+def traces_kept() -> Iterator[None]:
+    """After this block, functions have their old traces again, despite `retrace_all_functions`."""
+    before = _generation[0]
+    try:
+        yield
+    finally:
+        _generation[0] = before
+
+
 @functools.cache
 def _key_traces() -> None:
     original = function_context.make_function_context
 
     def with_keys(*args: Any, **kwargs: Any) -> Any:
         found, keys = original(*args, **kwargs), _TRACE_KEYS.get()
-        return found._replace(context=(found.context, keys)) if keys else found
+        extended = found._replace(context=(found.context, keys, _generation[0]))
+        return extended if keys or _generation[0] else found
 
     function_context.make_function_context = with_keys
 
@@ -419,6 +441,34 @@ def functions_run_eagerly() -> contextlib.AbstractContextManager[None]:
         lambda f: original.fget(f) or (threading.get_ident() == thread and not f._jit_compile)
     )
     return scopes.patched(kind, "_run_functions_eagerly", is_eager)
+
+
+@contextlib.contextmanager
+def variables_restored() -> Iterator[None]:
+    """Takes back what this thread writes eagerly to TensorFlow's variables in a block.
+
+    Each write asks for the variable's handle. A value that is read then is not copied.
+    """
+    kind, thread = resource_variable_ops.BaseResourceVariable, threading.get_ident()
+    original, saved = kind.handle, dict[int, tuple[tf.Tensor, tf.Tensor]]()
+
+    def handle(variable: Any) -> Any:
+        found = original.fget(variable)
+        is_new = threading.get_ident() == thread and id(found) not in saved
+        if is_new and tf.executing_eagerly() and tf.raw_ops.VarIsInitializedOp(resource=found):
+            with not_recorded():
+                saved[id(found)] = (
+                    found,
+                    tf.raw_ops.ReadVariableOp(resource=found, dtype=variable.dtype),
+                )
+        return found
+
+    try:
+        with scopes.patched(kind, "handle", property(handle)):
+            yield
+    finally:
+        for resource, value in saved.values():
+            tf.raw_ops.AssignVariableOp(resource=resource, value=value)
 
 
 def op_gradients(
@@ -692,6 +742,10 @@ def copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:
 def copy_remat_mode(original: keras.Layer, copy: keras.Layer) -> None:
     """A layer takes it from the `RematScope` in which it is made, and its config lacks it."""
     copy._remat_mode = original._remat_mode
+
+
+def has_own_train_step(model: keras.Model) -> bool:
+    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
 
 
 def build_symbolically(model: keras.Model, batch: Any) -> None:

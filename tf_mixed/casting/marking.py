@@ -8,19 +8,17 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from tf_mixed import floats, internals, scopes
-from tf_mixed.casting import calls, clusters, payoff, pooling, products, remembered, summary
+from tf_mixed.casting import calls, clusters, payoff, pooling, products, remembered, slices, summary
 from tf_mixed.casting.summary import ProductRow
 from tf_mixed.graph.call import Call
 
 _SUSPENDED = contextvars.ContextVar("suspended", default=False)
-# The `AutocastCall.key` of each layer that is forced to float32.
-_FORCED = contextvars.ContextVar[frozenset[int]]("forced", default=frozenset())
 _MODELS: weakref.WeakSet[keras.Layer] = weakref.WeakSet()  # all that `set_dtype` was given
 _KEYS = itertools.count()
 _ATTRIBUTE = "_tf_mixed_autocast"  # the attribute of a layer
@@ -28,13 +26,45 @@ _METHODS = ("call", "quantized_call")  # Keras runs one or the other
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
 
 
+class Product(NamedTuple):
+    layer: keras.Layer
+    number: int  # how many come before it in a call of that layer
+
+
+# Runs a product. Unless it must stay in float32, the last argument would run it in float16.
+Trial = Callable[[Product, Call, Callable[[], tf.Tensor] | None], tf.Tensor]
+_TRIAL = contextvars.ContextVar[tuple[Trial, int] | None]("trial", default=None)
+
+
+class _Position:
+    """Numbers the products in one call of a layer.
+
+    A graph holds a loop's body once, and both branches of a conditional. So from the first product
+    in such a body or in a traced function on, the numbers are only lower bounds of the eager ones.
+    """
+
+    def __init__(self) -> None:
+        self._graph, self._count, self.is_exact = internals.current_graph(), 0, True
+
+    def take(self) -> int:
+        self.is_exact &= internals.current_graph() is self._graph
+        number, self._count = self._count, self._count + self.is_exact
+        return number
+
+    def may_be(self, number: int, others: Iterable[int]) -> bool:
+        return any(other == number or (other > number and not self.is_exact) for other in others)
+
+
 class AutocastCall:
     """Handles one layer's products. Each `set_dtype` makes a new one, which Keras never saves."""
 
     latest_key = -1  # a `tf.function` inside a model is traced anew after each change
 
-    def __init__(self, layer: keras.Layer, dtype: str, reason: str, size: payoff.ModelSize) -> None:
-        self.layer, self.reason, self.size = layer, reason, size
+    def __init__(
+        self, layer: keras.Layer, dtype: str, reason: str, size: payoff.ModelSize, check: bool
+    ) -> None:
+        self.layer, self.reason, self.size, self.check = layer, reason, size, check
+        self.kept = frozenset[int]()  # the numbers of the products that rounding harms
         self._marked_shapes: set[str] = set()
         self.dtype = "float32" if reason else dtype
         self.log = summary.Log()
@@ -47,8 +77,13 @@ class AutocastCall:
         if _SUSPENDED.get():
             yield
             return
-        key = (self.key, AutocastCall.latest_key, _FORCED.get())
-        handler = calls.Handler(self._multiply, self._note, self._note_function)
+        key = (self.key, AutocastCall.latest_key, (trial := _TRIAL.get()) and trial[1])
+        position = _Position()
+        handler = calls.Handler(
+            functools.partial(self._multiply, position),
+            self._note,
+            functools.partial(self._note_function, position),
+        )
         with (
             calls.handled_by(handler, key),
             pooling.fused(self.dtype != "float32"),
@@ -56,10 +91,10 @@ class AutocastCall:
         ):
             yield
 
-    def _multiply(self, call: Call) -> tf.Tensor:
+    def _multiply(self, position: _Position, call: Call) -> tf.Tensor:
         caller = internals.caller()
         # A product that was left in float32 stays so when a layer differentiates or vectorizes it.
-        if self.key in _FORCED.get() or caller.is_transformation:
+        if caller.is_transformation:
             return calls.run(call)
         reason, call = self.reason, products.with_known_width(call)
         if not reason and caller.is_numerical_routine:
@@ -67,6 +102,12 @@ class AutocastCall:
         reason = reason or products.reason_for_float32(
             call, bool(internals.own_statistics(self.layer))
         )
+        if position.may_be(place := position.take(), self.kept):
+            reason = reason or "its rounding does harm"
+        if trial := _TRIAL.get():
+            has_choice = self.dtype == "float16" and not reason
+            narrow = functools.partial(self._multiply_as_in_a_step, call) if has_choice else None
+            return trial[0](Product(self.layer, place), call, narrow)
         reason = reason or payoff.reason_for_float32(
             call, clusters.could_fuse(call, self._marked_shapes), self.size
         )
@@ -85,12 +126,19 @@ class AutocastCall:
         self._add(ProductRow(op_type, shapes, dtype, backward, reason), caller)
         return result
 
+    def _multiply_as_in_a_step(self, call: Call) -> tf.Tensor:
+        with slices.as_if_compiled([w.shape for w in internals.own_weights(self.layer)]):
+            return products.multiply(tf.float16, call)
+
     def _note(self, op_type: str, operands: Sequence[tf.Tensor]) -> None:
-        if self.key in _FORCED.get() or (caller := internals.caller()).is_transformation:
+        if _TRIAL.get() or (caller := internals.caller()).is_transformation:
             return
         self._add(_unchanged_product(op_type, operands, self.reason), caller)
 
-    def _note_function(self, graph: tf.Graph, is_frozen: bool) -> None:
+    def _note_function(self, position: _Position, graph: tf.Graph, is_frozen: bool) -> None:
+        position.is_exact = False
+        if _TRIAL.get():
+            return
         caller = internals.caller()
         if summary.add_traced(graph, caller.place_in_loop) or not is_frozen:
             return
@@ -148,8 +196,31 @@ def products_of(layer: keras.Layer) -> list[ProductRow]:
 
 
 def is_on(model: keras.Layer, dtypes: Container[str] = ("float16", "bfloat16")) -> bool:
-    settings = filter(None, map(_of, internals.all_layers(model)))
-    return any(setting.dtype in dtypes for setting in settings)
+    return any(setting.dtype in dtypes for setting in _settings_in(model))
+
+
+def _settings_in(model: keras.Layer) -> list[AutocastCall]:
+    return list(filter(None, map(_of, internals.all_layers(model))))
+
+
+def wants_check(model: keras.Layer) -> bool:
+    return any(setting.check and setting.dtype == "float16" for setting in _settings_in(model))
+
+
+def latest_key_of(model: keras.Layer) -> int:
+    """It changes with each `set_dtype` of the model or of a part."""
+    return max((setting.key for setting in _settings_in(model)), default=-1)
+
+
+def kept_products(model: keras.Layer) -> list[Product]:
+    return [Product(s.layer, number) for s in _settings_in(model) for number in sorted(s.kept)]
+
+
+def keep_in_float32(chosen: Iterable[Product]) -> None:
+    """Until the next `set_dtype`. It reaches every `tf.function`, even one that has run."""
+    for layer, number in chosen:
+        vars(layer)[_ATTRIBUTE].kept |= {number}
+        internals.retrace_all_functions()
 
 
 def any_under_autocast(variables: Iterable[Any]) -> bool:
@@ -158,14 +229,16 @@ def any_under_autocast(variables: Iterable[Any]) -> bool:
     return any(id(floats.backend_value(variable)) in known for variable in variables)
 
 
-def set_dtype(model: keras.Layer, dtype: str, kept: Mapping[keras.Layer, str]) -> None:
+def set_dtype(
+    model: keras.Layer, dtype: str, kept: Mapping[keras.Layer, str], check: bool = True
+) -> None:
     """Sets `model` to `dtype`, but for the layers in `kept`, which maps to the reason."""
     _MODELS.add(model)
     size = payoff.ModelSize(model)
     reasons = {part: why for layer, why in kept.items() for part in internals.all_layers(layer)}
     for layer in internals.all_layers(model):
         reason = "autocast is off" if dtype == "float32" else reasons.get(layer, "")
-        vars(layer)[_ATTRIBUTE] = AutocastCall(layer, dtype, reason, size)
+        vars(layer)[_ATTRIBUTE] = AutocastCall(layer, dtype, reason, size, check)
         for name in _METHODS:
             if not isinstance(method := getattr(layer, name), _WrappedMethod):
                 vars(layer)[name] = _WrappedMethod(layer, method)
@@ -182,21 +255,29 @@ def _models_that_run(model: keras.Layer) -> list[keras.Model]:
 
 
 @contextlib.contextmanager
-def undone_on_error(model: keras.Layer) -> Iterator[None]:
-    """Takes back each `set_dtype` of `model` in a block that raises."""
+def undone(model: keras.Layer, only_on_error: bool = False) -> Iterator[None]:
+    """Takes back each `set_dtype` and `keep_in_float32` of `model` in a block."""
     names, was_known = (_ATTRIBUTE, *_METHODS, *_FUNCTIONS), model in _MODELS
     layers = {*internals.all_layers(model), *_models_that_run(model)}
     before = {x: {name: vars(x)[name] for name in names if name in vars(x)} for x in layers}
-    try:
-        yield
-    except BaseException:
+    kept = {setting: setting.kept for setting in _settings_in(model)}
+
+    def undo() -> None:
         for layer, attributes in before.items():
             for name in names:
                 vars(layer).pop(name, None)
             vars(layer).update(attributes)
+        for setting, numbers in kept.items():
+            setting.kept = numbers
         if not was_known:
             _MODELS.discard(model)
-        raise
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(undo)
+        stack.enter_context(contextlib.nullcontext() if only_on_error else internals.traces_kept())
+        yield
+        if only_on_error:
+            stack.pop_all()
 
 
 @contextlib.contextmanager
@@ -206,7 +287,8 @@ def suspended() -> Iterator[None]:
         yield
 
 
-def forced_to_float32(layers: Iterable[keras.Layer]) -> contextlib.AbstractContextManager[None]:
-    """Has some layers, and those in them, compute in float32 in this thread."""
-    settings = (_of(part) for layer in layers for part in internals.all_layers(layer))
-    return scopes.assigned(_FORCED, frozenset(setting.key for setting in settings if setting))
+@contextlib.contextmanager
+def on_trial(trial: Trial) -> Iterator[None]:
+    """Hands each product of a model under `autocast` to `trial`, in this thread."""
+    with scopes.assigned(_TRIAL, (trial, next(_KEYS))), calls.summed_in_float32():
+        yield

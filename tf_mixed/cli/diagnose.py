@@ -17,6 +17,7 @@ from tf_mixed.errors import UserError
 
 
 def run(options: argparse.Namespace) -> None:
+    _check_outputs(options)
     model = _load(options.model)
     x, y = npz.read(options.batch, model)
     try:
@@ -37,6 +38,21 @@ def run(options: argparse.Namespace) -> None:
             report.plot(options.plot)
         except ValueError as error:
             raise UserError(f"Cannot write {options.plot}: {error}") from None
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    taken = [options.model, options.batch]
+    for flag, name in (("--json", options.json), ("--plot", options.plot)):
+        if name in (None, "-"):
+            continue
+        if other := next((other for other in taken if _is_same(Path(name), other)), None):
+            raise UserError(f"`{flag}` would overwrite {other}. Give it a file of its own.")
+        taken.append(Path(name))
+
+
+def _is_same(first: Path, second: Path) -> bool:
+    exist = first.exists() and second.exists()
+    return first.samefile(second) if exist else first.resolve() == second.resolve()
 
 
 def _load(path: Path) -> keras.Model:

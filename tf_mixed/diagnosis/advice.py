@@ -9,8 +9,10 @@ import keras
 
 from tf_mixed import internals
 from tf_mixed.casting import marking
+from tf_mixed.diagnosis import probe, product_check
 from tf_mixed.diagnosis.findings import Finding
 from tf_mixed.diagnosis.measure import FIRST_SCALE, Measurements
+from tf_mixed.diagnosis.product_search import Outcome
 from tf_mixed.diagnosis.remedy import Float32Advice
 from tf_mixed.diagnosis.report import LayerReport
 
@@ -32,6 +34,7 @@ def verdict(
     measured: Measurements,
     overflow: str | None,
     remedy: Float32Advice,
+    rounding: Sequence[Outcome],
 ) -> tuple[str, str, list[Finding]]:
     """The optimizer that the model needs, the reasons, and the findings behind them."""
     if not measured.reference_is_finite:
@@ -42,10 +45,23 @@ def verdict(
             "and no optimizer cures it: check the data, the weights and the loss."
         )
         return _DYNAMIC, text, []
+    paths = {model: model.name, **probe.layer_paths(model)}
+    culprits = [
+        Finding(paths[product.layer], op, "rounding", outcome.what.startswith("the gradient"))
+        for outcome in rounding
+        for product, op in outcome.products.items()
+    ]
     if marking.is_on(model):
-        return _DYNAMIC, _about_autocast(layers), []
+        return _DYNAMIC, _about_autocast(model, layers, rounding), culprits
     if remedy.findings or remedy.float32_layers:
-        return _ADAPTIVE, _about_faults(remedy, overflow), remedy.findings
+        text = " ".join([_about_faults(remedy, overflow), *_about_rounding(model, rounding)])
+        return _ADAPTIVE, text, list(dict.fromkeys([*remedy.findings, *culprits]))
+    if rounding:
+        return (
+            _ADAPTIVE,
+            f"{' '.join(_about_rounding(model, rounding))} No loss scale cures that.",
+            culprits,
+        )
     optimizer, text = _about_scales(layers, measured)
     found = remedy.find_underflow() if optimizer == _ADAPTIVE else []
     if overflow is not None:
@@ -61,14 +77,32 @@ def _worst(layers: Sequence[LayerReport], method: str) -> tuple[float, str]:
     return max(((x.error[method], x.path) for x in layers if x.error), default=(0.0, ""))
 
 
-def _about_autocast(layers: Sequence[LayerReport]) -> str:
+def _about_rounding(model: keras.Model, rounding: Sequence[Outcome]) -> list[str]:
+    sentences = [product_check.cause(model, outcome) for outcome in rounding]
+    if any(outcome.products for outcome in rounding):
+        sentences.append(
+            "Under `autocast`, `fit` moves those products to float32 by itself. For inference, "
+            "give this data to `autocast` as its `sample`."
+        )
+    elif rounding and not rounding[-1].with_tf32:
+        sentences.append("Keep this model in float32.")
+    return [*sentences, *[text for o in rounding if (text := product_check.about_tf32(o))][:1]]
+
+
+def _about_autocast(
+    model: keras.Model, layers: Sequence[LayerReport], rounding: Sequence[Outcome]
+) -> str:
     error, path = _worst(layers, "no_scaling")
     text = "The model runs under `autocast`, and so needs no loss scale."
+    if rounding:
+        return " ".join([text, *_about_rounding(model, rounding)])
     if error <= _TOLERATED_ERROR:
         return f"{text} Its gradients are within {error:.1%} of float32's."
+    if error == math.inf:
+        return f"{text} Yet the gradient of '{path}' is not finite: look there for a root at zero."
     return (
-        f"{text} Rounding in its products moves the gradient of '{path}' by {error:.0%}. Given a "
-        "`sample`, `autocast` looks for a layer that is to blame, and keeps it in float32."
+        f"{text} The gradient of '{path}' is off by {error:.0%}, but no product is to blame: the "
+        "model is that sensitive in any 16-bit format, or that gradient is nearly zero."
     )
 
 

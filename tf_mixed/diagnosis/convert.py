@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from tf_mixed import internals
+from tf_mixed import internals, progress
 from tf_mixed.diagnosis import batches, findings, keeping, objectives, probe, trials
 from tf_mixed.diagnosis.batches import Batch
 from tf_mixed.errors import UserError
@@ -45,7 +45,9 @@ def to_mixed(
 
     half = keeping.of_to_mixed(model, keeping.named(model, keep_float32), inputs, f"mixed_{dtype}")
     if data and dtype == "float16":
-        half = keeping.without(half, _needed(model, half, data))
+        with progress.shown("to_mixed"):
+            progress.stage("trying layers in float32")
+            half = keeping.without(half, _needed(model, half, data))
 
     copy = copied(model, inputs[0] if inputs else None)
     policies = {**dict.fromkeys(probe.float_layers(model), "float32"), **half}

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from tf_mixed import floats
+from tf_mixed import floats, progress
 from tf_mixed.diagnosis import (
     advice,
     batches,
@@ -15,10 +15,12 @@ from tf_mixed.diagnosis import (
     objectives,
     passes,
     probe,
+    product_check,
     remedy,
 )
 from tf_mixed.diagnosis.batches import Batch
 from tf_mixed.diagnosis.objectives import Objective
+from tf_mixed.diagnosis.product_search import Outcome
 from tf_mixed.diagnosis.report import LayerReport, Report
 from tf_mixed.errors import UserError
 
@@ -40,18 +42,24 @@ def diagnose(
         model: A float32 or mixed-precision model. A float32 one is judged as if it were built
             under the `"mixed_float16"` policy, unless it runs under `autocast`. One that has no
             `call` runs through its `train_step`, and must be compiled.
-        x: Inputs, as for `fit`: arrays, or a batched `tf.data.Dataset`.
+        x: Inputs, as for `fit`: arrays, a batched `tf.data.Dataset` or a `PyDataset`.
         y: Targets, unless `x` is a dataset.
         loss: A loss to use in place of the one that the model was compiled with, or a list or
             dictionary with one for each output.
         batch_size: For arrays. Use the size that you train with, since gradients depend on it.
         steps: How many batches to run at most.
     """
-    data = batches.first_batches(model, x, y, batch_size, steps)
+    with progress.shown("diagnose"):
+        return _report(model, batches.first_batches(model, x, y, batch_size, steps), loss)
+
+
+def _report(model: keras.Model, data: list[Batch], loss: Any) -> Report:
     objective, guess = _objective(model, loss, data[0])
     half = measure.float16_policies(model)
+    progress.stage("trying layers in float32")
     advised = remedy.find(model, objective, half, data)
     measured = measure.measure(model, objective, advised.runnable, data)
+    rounding = _harmful_rounding(model, objective, data) if measured.reference_is_finite else []
 
     paths = {**probe.layer_paths(model), model: model.name}
     called = [layer for layer in measured.reference if layer is not model]
@@ -62,15 +70,31 @@ def diagnose(
         overflow = [model, *called][-1].name
     hidden = (f.layer for f in advised.findings if f.kind == "overflow" and not f.backward)
     overflow = overflow or next((x.name for p in hidden for x in paths if paths[x] == p), None)
-    optimizer, verdict, findings = advice.verdict(model, rows, measured, overflow, advised)
+    optimizer, verdict, findings = advice.verdict(
+        model, rows, measured, overflow, advised, rounding
+    )
+    harmed = [paths[product.layer] for outcome in rounding for product in outcome.products]
+    float32_layers = list(dict.fromkeys([*advised.float32_layers, *harmed]))
     warnings = advice.warnings_for(model, measured, paths)
     if guess:
         warnings.append(f"The model has no loss, so {guess} was used. Compile it, or pass `loss`.")
     examples = sum(batch.size for batch in data)
     return Report(
-        *(rows, overflow, advised.float32_layers, optimizer, verdict, warnings),
+        *(rows, overflow, float32_layers, optimizer, verdict, warnings),
         *(measured.one_scale, examples, findings),
     )
+
+
+def _harmful_rounding(model: keras.Model, objective: Objective, data: list[Batch]) -> list[Outcome]:
+    """What `fit` would find under `autocast`. Any way to use float16 rounds those products too."""
+    outcomes: list[Outcome] = []
+    with product_check.as_under_autocast(model):
+        checker = product_check.Checker(model)
+        for batch in data:
+            outcomes += checker.check(objective, batch, batch is data[0], probe.has_call(model))
+            if outcomes and not outcomes[-1].products:
+                break
+    return outcomes
 
 
 def _objective(model: keras.Model, loss: Any, batch: Batch) -> tuple[Objective, str | None]:

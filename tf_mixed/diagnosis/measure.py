@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_mixed import floats
+from tf_mixed import floats, progress
 from tf_mixed.casting import marking
 from tf_mixed.diagnosis import keeping, passes, probe
 from tf_mixed.diagnosis.batches import Batch
@@ -59,7 +59,8 @@ def measure(
     model: keras.Model, objective: Objective, half: keeping.Policies, batches: Sequence[Batch]
 ) -> Measurements:
     meter = _Meter(model, objective, half)
-    for batch in batches:
+    for number, batch in enumerate(batches, 1):
+        progress.stage(f"measuring batch {number} of {len(batches)}")
         meter.add(batch, first=batch is batches[0])
     return meter.result
 

@@ -107,6 +107,17 @@ def through_call(model: keras.Model, loss: Loss | None, training: bool = True) -
     return objective
 
 
+def of_training(model: keras.Model) -> Objective:
+    """What `fit` would minimize."""
+    if internals.has_own_train_step(model):
+        return through_train_step(model)
+    return through_call(model, own_loss(model))
+
+
+def added_losses(model: keras.Layer) -> Loss:
+    return lambda *_: tf.add_n([0.0, *(tf.reduce_sum(floats.widened(x)) for x in model.losses)])
+
+
 def any_loss(model: keras.Model) -> Loss:
     """Stands in for an unknown loss, and sends a gradient to every output."""
 
@@ -145,12 +156,13 @@ def through_train_step(model: keras.Model) -> Objective:
                     stack.enter_context(scopes.shadowed(optimizer, name, lambda *a, **k: None))
                 for name in ("scale_loss", "unscale_gradients"):
                     stack.enter_context(scopes.shadowed(optimizer, name, lambda x, *a, **k: x))
+            stack.enter_context(scopes.shadowed(model, "compute_metrics", lambda *a, **k: {}))
             stack.enter_context(scopes.patched(tf.GradientTape, "gradient", gradient))
             model.train_step(keras.utils.pack_x_y_sample_weight(*batch))
         if not terms:
             raise UserError(
-                "The model has no `call`, and its `train_step` took no gradient of its weights "
-                "with a `tf.GradientTape`. Pass one of its parts."
+                "The model's `train_step` took no gradient of its weights with a "
+                "`tf.GradientTape`. Pass one of its parts."
             )
         return [], terms
 

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import internals, scopes
+from tf_mixed import devices, internals, scopes
 from tf_mixed.casting import marking, payoff
 
 Observer = Callable[[keras.Layer, list[tf.Tensor], list[tf.Tensor]], None]
@@ -136,14 +136,19 @@ def float_layers(model: keras.Model) -> list[keras.Layer]:
 
 @contextlib.contextmanager
 def in_float32(model: keras.Model) -> Iterator[None]:
-    """Has the model run in float32, whatever its policies, and without `autocast`."""
+    """Has the model run in true float32, whatever its policies, and without `autocast`."""
+    with marking.suspended(), devices.without_tf32(), under_float32_policies(model):
+        yield
+
+
+@contextlib.contextmanager
+def under_float32_policies(model: keras.Model) -> Iterator[None]:
     # A nested model that was built on float16 tensors would go on rounding its inputs to that.
     nested = [x for x in nested_paths(model) if is_container(x) and x.built]
     tensors = [tensor for x in nested for tensor in internals.symbolic_inputs(x)]
     inputs = [*tensors, *(internals.producer(tensor)[0] for tensor in tensors)]
     narrow = [item for item in inputs if item.dtype in ("float16", "bfloat16")]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(marking.suspended())
         stack.enter_context(policies(dict.fromkeys(float_layers(model), "float32")))
         for item in narrow:
             stack.enter_context(internals.retyped(item, "float32"))
@@ -154,6 +159,13 @@ def build(model: keras.Model, x: Any) -> None:
     """Creates whatever weights `model` still lacks for inputs like `x`, and runs nothing."""
     if not all(layer.built for layer in internals.all_layers(model)):
         model(keras.tree.map_structure(lambda t: keras.KerasTensor(t.shape, t.dtype.name), x))
+
+
+def build_by(model: keras.Layer, function: Callable[[], Any]) -> None:
+    """Creates whatever weights `model` still lacks, by tracing a function that uses it."""
+    if not all(layer.built for layer in internals.all_layers(model)):
+        with marking.suspended():
+            tf.function(lambda: function() and None, autograph=False).get_concrete_function()
 
 
 def first_outputs(model: keras.Model, x: Any) -> Any:

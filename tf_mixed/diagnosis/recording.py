@@ -86,7 +86,7 @@ def record(
     recorder = _Recorder(model, bool(scales))
     with (
         internals.functions_run_eagerly(),  # a graph would hide its layers and ops
-        _fixed_noise(),
+        fixed_noise(),
         recorder.watching() as recorder.state,
         internals.after_each_op(recorder.note_op) if with_ops else contextlib.nullcontext(),
     ):
@@ -164,7 +164,7 @@ class _Recorder(LayerPass):
         self.result.ops[self.numbered(point)] = TensorSample.of(result), operands
 
 
-def _fixed_noise() -> contextlib.AbstractContextManager[None]:
+def fixed_noise() -> contextlib.AbstractContextManager[None]:
     """Makes random ops give the same numbers in every run, and in every float type."""
     random = np.random.default_rng(0)
 

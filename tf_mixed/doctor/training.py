@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -11,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from tf_mixed import devices
 from tf_mixed.autocasting import autocast
 from tf_mixed.casting import payoff
 from tf_mixed.errors import UserError
@@ -60,17 +59,6 @@ def built(
     return keras.Model(inputs, outputs), (tf.random.normal(shape), tf.random.normal([shape[0], 4]))
 
 
-@contextlib.contextmanager
-def _true_float32() -> Iterator[None]:
-    """From the A100 on, float32 products keep only float16's digits unless told otherwise."""
-    before = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    try:
-        yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(before)
-
-
 def _loss(model: keras.Model, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean((model(x, training=True) - y) ** 2)
 
@@ -78,7 +66,7 @@ def _loss(model: keras.Model, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 def gradients(name: str, method: str, compiled: bool) -> str:
     """Compares a step with float32's, and then has one overflow."""
     reference, (x, y) = built(name, "float32", compiled)
-    with _true_float32():
+    with devices.without_tf32():
         with tf.GradientTape() as tape:
             loss = _loss(reference, x, y)
         exact = tape.gradient(loss, reference.trainable_weights)

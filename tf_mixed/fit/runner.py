@@ -37,11 +37,15 @@ class Client:
     needs_batches: Callable[[], bool] = lambda: False  # in `after_steps`, for the next steps
     # Reads the data in the runner's place, and returns None to end the epoch. One client at most.
     next_batch: Callable[[Iterator[Any]], Any] | None = None
+    # Sees the batch of the next step. With `steps_per_execution`, it may see only each first one.
+    before_batch: Callable[[Any], None] | None = None
     before_steps: Callable[[], None] = _nothing
     skips_to_roll_back: rollback.Skips | None = None
     after_steps: Callable[[int, Any], None] = _nothing  # gets their number, and the batch or None
     logs: Callable[[bool], dict[str, float]] = lambda is_epoch_end: {}
     trained_nothing: Callable[[], bool] = lambda: False  # is asked when an epoch ends
+    # If it keeps ranks in lockstep: from a value to that of each rank, for the other clients' use.
+    gather: Callable[[Any], list[Any]] | None = None
     optimizers: Sequence[keras.Optimizer] = ()  # it is of no use once the model has others
 
 
@@ -98,7 +102,7 @@ class Runner:
             next(iterator)
         shows_batches = any(client.needs_batches() for client in clients)
         loops_in_graph = count > 1 and is_dataset and not model.run_eagerly
-        has_own_step = has_attempts or any(client.skips_to_roll_back for client in clients)
+        has_own_step = has_attempts or any(c.skips_to_roll_back or c.before_batch for c in clients)
         if dropped == count:
             self._step_logs = None
         # Python must act between the steps, or there is no graph to loop in.
@@ -129,9 +133,15 @@ class Runner:
                 raise StopIteration  # as Keras's own function does at the end of the data
             if batch is None:
                 break
+            self._show(batch)
             self._run(functools.partial(self._take, batch), 1, batch if shows_batches else None)
             if self.clients and self.model.stop_training:
                 break
+
+    def _show(self, batch: Any) -> None:
+        for client in self.clients:
+            if client.before_batch:
+                client.before_batch(batch)
 
     def _take(self, batch: Any) -> Any:
         for step in self._steps():
@@ -141,6 +151,7 @@ class Runner:
     def _loop_in_graph(self, iterator: Any) -> Any:
         """It returns to Python only for a step that was refused."""
         left, batch = self.model.steps_per_execution, next(iterator)
+        self._show(batch)
         while batch is not None:
             steps = self._steps()
             done, logs, batch = self._graph_loop(next(steps))(batch, iterator, tf.constant(left))
@@ -154,7 +165,8 @@ class Runner:
         """Like Keras's own loop, which has no place for a rollback between its steps."""
 
         def loop(first: Any, iterator: Any, count: tf.Tensor) -> Any:
-            step = function.get_concrete_function(spec := iterator.element_spec)
+            traceable = tf.function(function, autograph=False)
+            step = traceable.get_concrete_function(spec := iterator.element_spec)
 
             def goes_on(done: tf.Tensor, *_: Any) -> tf.Tensor:
                 return (

@@ -37,6 +37,7 @@ class Voter(Client):
         super().__init__(
             next_batch=self._next_batch,
             after_steps=self._count,
+            gather=lambda value: list(team.gather(value, "of_client").values()),
             trained_nothing=lambda: self._steps == self._steps_before_epoch,
         )
         self._model, self._team, self._checker = model, team, checker

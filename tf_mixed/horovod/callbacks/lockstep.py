@@ -1,14 +1,16 @@
 """The callback that holds the ranks' votes. Every `fit` of a distributed optimizer has one.
 
-Importing this module registers the two hooks at its end, which prepare such a `fit`.
+Importing this module registers the hooks at its end, which prepare such a `fit`.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+import horovod.tensorflow as raw
 import keras
 
+from tf_mixed import checking
 from tf_mixed.fit import hooks
 from tf_mixed.horovod.group import groups_of
 from tf_mixed.horovod.sharing import WeightChecker
@@ -96,5 +98,10 @@ def _holds_lockstep(callback: keras.callbacks.Callback) -> bool:
     return isinstance(callback, LockstepCallback)
 
 
+def _gather_from_all(value: Any) -> list[Any]:
+    return list(Team().gather(value, "of_check").values()) if raw.is_initialized() else [value]
+
+
+checking.WORLD.append(_gather_from_all)
 hooks.AFTER_TRAIN_FUNCTION.append(_prepare_train_function)
 hooks.BEFORE_CALLBACKS.append(_add_to_fit)
