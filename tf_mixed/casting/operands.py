@@ -42,7 +42,7 @@ def narrowed(
     wide: tf.Tensor, scale_axes: Sequence[int], log2_bound: float, is_gradient: bool = False
 ) -> Operand:
     norm, product = recompute.OF_GRADIENT if is_gradient else recompute.OF_FORWARD
-    inverse_scale = _inverse_scale(recompute.copy_for(norm, wide), scale_axes, log2_bound)
+    inverse_scale = _inverse_scale(wide, norm, scale_axes, log2_bound)
     narrow = _to_float16(recompute.copy_for(product, wide), inverse_scale)
     return Operand(narrow, inverse_scale, scale_axes, log2_bound)
 
@@ -65,7 +65,7 @@ def narrowed_with_scales_of(
     bound = LOG2_MAX_PRODUCT - other.log2_bound
     # The gradient's other product needs the same norms, and XLA finds them once.
     own_bound = min(bound, other.log2_bound)
-    own = _inverse_scale(recompute.copy_for(Reader.GRADIENT_NORM, wide), slice_axes, own_bound)
+    own = _inverse_scale(wide, Reader.GRADIENT_NORM, slice_axes, own_bound)
     factor = aligned(other, axes[1 - index], axes[index]) * _TO_MAGNITUDE
     # Apply `gain` after the sum. A compiler would fold it into `factor`, which could underflow.
     gain = 2.0 ** math.floor(bound - own_bound - math.log2(_ROUNDING))
@@ -103,28 +103,52 @@ def _to_float16(wide: tf.Tensor, inverse_scale: tf.Tensor) -> tf.Tensor:
     return -tf.cast(-wide / inverse_scale, tf.float16)
 
 
-def _inverse_scale(wide: tf.Tensor, scale_axes: Sequence[int], log2_bound: float) -> tf.Tensor:
+def _inverse_scale(
+    wide: tf.Tensor, reader: Reader, scale_axes: Sequence[int], log2_bound: float
+) -> tf.Tensor:
     """The powers of two that bring the norm of each slice just below 2**log2_bound.
 
     Entries that are not finite do not count. They stay so, and reach what they reach in float32.
     """
-    factor, sizes = _ROUNDING / 2**log2_bound, _finite_magnitudes(wide)
+    factor = _ROUNDING / 2**log2_bound
     if not (others := [axis for axis in range(wide.shape.rank) if axis not in scale_axes]):
+        sizes = _finite_magnitudes(recompute.copy_for(reader, wide))
         return floats.nearest_power_of_two(sizes * factor + floats.SMALLEST_SCALE)
-    first = _inner_reduction_axes(wide.shape, others) if clusters.will_be_fused() else []
-
-    def norm_at(scale: float) -> tf.Tensor:
-        # The minimum keeps XLA from squaring the scale by itself, which would leave the range.
-        squares = tf.square(sizes if scale == 1 else tf.minimum(sizes * scale, _RESCALING))
-        squares = tf.reduce_sum(squares, first, keepdims=True) if first else squares
-        return tf.sqrt(tf.reduce_sum(squares, others, keepdims=True))
-
     # The square of a value above 2**63 or below 2**-63 does not fit float32, and float64 is slow on
     # most cards. So this is Blue's algorithm: one of three sums, made in one pass, is in range.
-    small, plain, large = map(norm_at, (_RESCALING, 1, 1 / _RESCALING))
+    small, plain, large = _norms_at_three_scales(wide, reader, others)
     norm = tf.where(plain < _SMALLEST_PLAIN, small * (factor / _RESCALING), plain * factor)
     norm = tf.where(plain < math.inf, norm, large * (factor * _RESCALING))
     return floats.nearest_power_of_two(tf.maximum(norm, floats.SMALLEST_SCALE))
+
+
+def _norms_at_three_scales(wide: tf.Tensor, reader: Reader, axes: list[int]) -> list[tf.Tensor]:
+    """XLA would store a tensor that three sums read. Each form here avoids that in its own way."""
+    scales, is_fused = (_RESCALING, 1.0, 1 / _RESCALING), clusters.will_be_fused()
+    first, rank = _inner_reduction_axes(wide.shape, axes) if is_fused else [], wide.shape.rank
+
+    def norm(sizes: tf.Tensor, new_axis: int = rank) -> tf.Tensor:
+        squares = tf.square(sizes)
+        for summed in filter(None, (first, axes)):
+            squares = tf.reduce_sum(squares, [a + (a >= new_axis) for a in summed], keepdims=True)
+        return tf.sqrt(squares)
+
+    # With a copy for each sum, XLA finds that they read the same inputs, and merges their kernels.
+    if is_fused and axes == list(range(axes[0], rank)) and not recompute.follows_row_sum(wide):
+        copies = [recompute.copy_for(reader, wide, number) for number in range(len(scales))]
+        return [norm(_finite_magnitudes(x * s)) for x, s in zip(copies, scales, strict=True)]
+    sizes = _finite_magnitudes(recompute.copy_for(reader, wide))
+    if not is_fused:
+        return [norm(sizes if scale == 1 else _times(sizes, scale)) for scale in scales]
+    # It cannot merge those that transpose, or hold a softmax or a normalization. They get one sum.
+    axis = (first or axes)[0]
+    scaled = _times(tf.expand_dims(sizes, axis), tf.reshape(scales, [-1, *[1] * (rank - axis)]))
+    return list(tf.unstack(norm(scaled, axis), axis=axis))
+
+
+def _times(sizes: tf.Tensor, scale: float | tf.Tensor) -> tf.Tensor:
+    """The minimum keeps XLA from squaring the scale by itself, which would leave the range."""
+    return tf.minimum(sizes * scale, _RESCALING)
 
 
 def _inner_reduction_axes(shape: tf.TensorShape, summed: list[int]) -> list[int]:

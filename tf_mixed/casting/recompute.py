@@ -61,14 +61,15 @@ def follows_row_sum(tensor: tf.Tensor, depth: int = 8) -> bool:
     return any(follows_row_sum(given, depth) for given in _inputs(tensor))
 
 
-def copy_for(reader: Reader, operand: tf.Tensor) -> tf.Tensor:
+def copy_for(reader: Reader, operand: tf.Tensor, number: int = 0) -> tf.Tensor:
+    """A reader may ask for several copies, by `number`."""
     if not clusters.will_be_fused() or operand.graph is not internals.current_graph():
         return operand
-    return _Copier(reader, operand).copy(operand)
+    return _Copier(reader + number * len(Reader), operand).copy(operand)
 
 
 class _Copier:
-    def __init__(self, reader: Reader, operand: tf.Tensor) -> None:
+    def __init__(self, reader: int, operand: tf.Tensor) -> None:
         self.reader, self.entries = reader, _entries(operand)
         self.reads: dict[str, dict[str, int]] = {}  # the stored tensors behind each, with bytes
         self.fused: set[str] = set()
