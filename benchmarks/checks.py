@@ -60,9 +60,11 @@ def cost(*names: str) -> None:
             seconds.append(time.perf_counter() - start)  # noqa: B023
 
         start = time.perf_counter()
-        with mock.patch.object(checking.Schedule, "check_if_due", timed):
-            with warnings.catch_warnings(action="error", category=UserWarning):
-                model.fit(data, steps_per_epoch=STEPS, shuffle=False, verbose=0)
+        with (
+            mock.patch.object(checking.Schedule, "check_if_due", timed),
+            warnings.catch_warnings(action="error", category=UserWarning),
+        ):
+            model.fit(data, steps_per_epoch=STEPS, shuffle=False, verbose=0)
         rest = time.perf_counter() - start - sum(seconds)
         rows.append([name, f"{rest:.0f}", str(len(seconds)), f"{sum(seconds) / rest:.1%}"])
     timing.table([f"{STEPS} steps", "seconds without checks", "checks", "added"], rows)

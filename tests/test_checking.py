@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import tf_mixed
+from benchmarks import workloads
 from tests import marks, models, tools
 from tests.casting import cases, delicate
 from tests.casting.cases import Custom, chain, dense
@@ -224,6 +225,23 @@ def test_a_loss_and_gradients_that_are_nearly_zero_raise_no_alarm():
     exact = model.evaluate(x, y, verbose=0)
     assert tf_mixed.autocast(model, (x, y)).evaluate(x, y, verbose=0) > 2 * exact
     assert not kept(model)
+
+
+def test_a_fault_in_the_backward_pass_alone():
+    model, x = delicate.loud_gradient()
+    model.compile("sgd", "mse")
+    message = warned(tf_mixed.autocast, model, (x, X[:, :4]))
+    assert "The gradient of 'before'" in message and kept(model) == ["culprit"]
+
+
+@pytest.mark.slow
+def test_the_kinks_of_relus_and_of_max_pooling_raise_no_alarm():
+    model, x, y = workloads.convnet(large=False)
+    model.compile("sgd", **models.CLASSIFY)
+    tf_mixed.autocast_check(
+        tf_mixed.autocast(model), lambda x, y: model.loss(y, model(x, training=True)), x, y
+    )
+    assert checking.Schedule.of(model).checker._harmless > 0.02 and not kept(model)
 
 
 def test_one_nan_in_the_sample_hides_nothing():

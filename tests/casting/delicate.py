@@ -100,6 +100,22 @@ def padded_attention():
     return chain(x, Custom(attend, "mask", attend=layers.MultiHeadAttention(2, 8, name="culprit")))
 
 
+def loud_gradient():
+    """Its forward pass is harmless. A backward product gets a large offset, which then cancels."""
+
+    @tf.custom_gradient
+    def add_offset(x):
+        return x, lambda g: g + 300
+
+    @tf.custom_gradient
+    def centre(x):
+        return x, lambda g: g - tf.reduce_mean(g, 0)
+
+    parts = [dense("before", "tanh"), Custom(lambda _, x: centre(x)), dense("culprit")]
+    parts[-1].trainable = False
+    return chain(X, *parts, Custom(lambda _, x: add_offset(x)))
+
+
 def many_waves():
     parts = {f"part_{i}": dense(f"part_{i}", None, 200) for i in range(12)}
     add = Custom(lambda self, x: sum(ops.sin(getattr(self, name)(x)) for name in parts), **parts)

@@ -34,7 +34,7 @@ def summed_in_float32() -> contextlib.AbstractContextManager[None]:
 def run(call: Call, operands: Sequence[tf.Tensor] | None = None) -> tf.Tensor:
     """TensorFlow's own op, on the given operands or on those of the call."""
     operands = call.operands if operands is None else operands
-    if _SUMS_IN_FLOAT32.get() and operands[0].dtype == tf.float16:
+    if _SUMS_IN_FLOAT32.get() and operands[0].dtype == tf.float16 and tf.executing_eagerly():
         return tf.cast(run(call, [tf.cast(x, tf.float32) for x in operands]), tf.float16)
     given = dict(zip(call.positions, operands, strict=True))
     inputs = [given.get(position, value) for position, value in enumerate(call.inputs)]

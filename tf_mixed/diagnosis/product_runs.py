@@ -6,6 +6,7 @@ A run is eager, so that no choice needs a compilation. It leaves all state as it
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import random
@@ -206,6 +207,12 @@ def gradient_errors(found: Run, exact: Run) -> dict[keras.Layer, float]:
     least = _NEARLY_ZERO * float(np.median(sizes)) if sizes else 0.0
     pairs = exact.gradients.items()
     return {x: error(found.gradients.get(x, np.zeros_like(g)), g, least) for x, g in pairs}
+
+
+def enlarged(found: Run, exact: Run, factor: float) -> Run:
+    """With `factor` times its gradients' errors."""
+    pairs = ((x, g, found.gradients.get(x, g)) for x, g in exact.gradients.items())
+    return dataclasses.replace(found, gradients={x: g + factor * (f - g) for x, g, f in pairs})
 
 
 def rms(values: np.ndarray) -> float:

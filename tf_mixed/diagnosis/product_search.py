@@ -32,7 +32,7 @@ from tf_mixed.diagnosis.product_runs import Run
 TOLERATED, _CURED = 0.02, 0.01
 _ORDINARY, _NOTABLE, _JUMP = 4e-4, 0.005, 6  # errors along the forward pass, and a ratio of two
 _SHALLOW = 8  # products, which cannot add up to a fault. So many also count as few.
-_SHARE, _NOISE_DRAWS = 2.0**-8, 3
+_SHARES, _NOISE_DRAWS = (2.0**-4, 2.0**-8), 3
 
 Gather = Callable[[Any], list[Any]]  # from a value to that of each rank
 
@@ -141,8 +141,7 @@ class Comparison:
         outputs = named("output", run.outputs, exact.outputs)
         losses = named("loss", run.losses[:1], exact.losses[:1])
         losses |= named("added loss", run.losses[1:], exact.losses[1:])
-        by_layer = product_runs.gradient_errors(run, exact) if backward else {}
-        gradients = {f"the gradient of {self._paths[x]!r}": e for x, e in by_layer.items()}
+        gradients = self._by_name(product_runs.gradient_errors(run, exact)) if backward else {}
         path = [*map(product_runs.error, run.path, exact.path), max(outputs.values(), default=0)]
         before = itertools.accumulate(path, max, initial=_ORDINARY)
         jumps = any(e > max(_NOTABLE, _JUMP * b) for e, b in zip(path, before, strict=False))
@@ -163,15 +162,30 @@ class Comparison:
             return {}
         if not errors.jumps and worst < product_runs.NOT_FINITE:
             gradients = {name: e for name, e in gradients.items() if has_cause or e > is_magnified}
-            slight = self.errors(narrow, True, share=_SHARE).gradients if gradients else {}
-            gradients = {
-                name: e
-                for name, e in gradients.items()
-                if TOLERATED < slight[name] / _SHARE < 4 * e
-            }
+            gradients = self._proportional(narrow, gradients)
         if not (off := self._unexcused(gradients)):
             self.harmless = worst
         return off
+
+    def _proportional(
+        self, narrow: Collection[Product], errors: dict[str, float]
+    ) -> dict[str, float]:
+        """Those errors of gradients that stay the same, to scale, when the rounding is lessened."""
+        enlarged = []
+        for share in _SHARES:
+            if not errors:
+                return {}
+            run = product_runs.enlarged(self._run(narrow, True, share=share), self.exact, 1 / share)
+            found = Errors.worst(self.gather(self._errors_of(run, True))).gradients
+            errors = {name: e for name, e in errors.items() if TOLERATED < found[name] < 3 * e}
+            enlarged.append(run)
+        apart = self._by_name(product_runs.gradient_errors(enlarged[0], enlarged[1]))
+        each = self.gather(apart)
+        largest = {name: max(x.get(name, 0.0) for x in each) for name in errors}
+        return {name: e for name, e in errors.items() if largest[name] < found[name] / 2}
+
+    def _by_name(self, by_layer: dict[keras.Layer, float]) -> dict[str, float]:
+        return {f"the gradient of {self._paths[layer]!r}": e for layer, e in by_layer.items()}
 
     def _unexcused(self, errors: dict[str, float]) -> dict[str, float]:
         """Less those that noise in the outputs, or the model's own randomness, would also cause."""
