@@ -39,6 +39,16 @@ def test_diagnose_prints_and_writes(files, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out) == json.loads((tmp_path / "a.json").read_text())
 
 
+@pytest.mark.parametrize("flag", ["--json", "--plot"])
+def test_no_output_may_overwrite_an_input(files, flag, tmp_path, capsys):
+    before = [path.read_bytes() for path in files]
+    (link := tmp_path / "link.png").symlink_to(files[0])
+    for target in (files[0], f"{tmp_path}/./{files[1].name}", link):
+        assert diagnose(*files, flag, target) == 1
+        assert f"`{flag}` would overwrite" in capsys.readouterr().err
+    assert [path.read_bytes() for path in files] == before
+
+
 @pytest.mark.parametrize(
     "arrays",
     [

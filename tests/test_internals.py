@@ -480,6 +480,40 @@ def test_the_variables_that_an_op_writes():
     assert internals.variable_dtype(handle) == tf.float64
 
 
+def test_all_functions_are_traced_anew():
+    traces = []
+    function = tf.function(lambda: traces.append(None))
+    function()
+    with internals.traces_kept():
+        internals.retrace_all_functions()
+        function()
+    function()
+    assert len(traces) == 2
+
+
+def test_variables_are_restored():
+    count, table, generator = (
+        tf.Variable(1),
+        tf.Variable([1.0, 2.0]),
+        tf.random.Generator.from_seed(0),
+    )
+    before = tools.values(state := [count, table, generator.state])
+    with internals.variables_restored():
+        assert count.assign_add(1).numpy() == 2
+        table.scatter_add(tf.IndexedSlices([generator.normal([])], [0]))
+    tools.assert_same(tools.values(state), before)
+
+
+def test_a_train_step_of_one_s_own():
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            return super().train_step(data)
+
+    assert internals.has_own_train_step(Own()) and not internals.has_own_train_step(
+        keras.Sequential()
+    )
+
+
 def test_seeds():
     (seed,) = layers.Dropout(0.5).variables
     assert internals.is_seed(seed) and internals.is_seed(seed.value)

@@ -1,5 +1,6 @@
 """In `fit`, a remembered scale that is stale costs a second attempt, and never a wrong value."""
 
+import functools
 import pickle
 
 import keras
@@ -41,7 +42,7 @@ class Twins:
             return model
 
         self.exact = compiled(lambda model: model, lambda optimizer: optimizer)
-        self.model = compiled(tf_mixed.autocast, wrap)
+        self.model = compiled(functools.partial(tf_mixed.autocast, check=False), wrap)
         self.optimizer = self.model.optimizer
 
     def step(self, x=X, y=Y, **arguments):

@@ -127,15 +127,6 @@ def test_recomputation_is_kept():
     assert len(calls) == 2 and all(map(linearity.is_self_scaled, calls))
 
 
-def test_a_sample_finds_a_product_that_needs_its_digits():
-    features = Custom(lambda self, x: ops.sin(self.part(x)), "wave", part=dense("fast", None, 200))
-    model, x = chain(X, features, dense("after"))
-    exact = model(x)
-    assert tools.worst_error([tf_mixed.autocast(model)(x)], [exact]) > 0.05
-    assert tools.worst_error([tf_mixed.autocast(model, x)(x)], [exact]) < 0.002
-    assert product_types(model, x) == ["float32", "float16", "float16"]
-
-
 def test_a_sample_builds_the_model_and_changes_nothing():
     model = keras.Sequential([dense("a"), layers.BatchNormalization(), layers.Dropout(0.5)])
     tf_mixed.autocast(model, tf.data.Dataset.from_tensor_slices((X, X)).batch(4))

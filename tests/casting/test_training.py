@@ -76,9 +76,10 @@ def test_mirrored_strategy(mirrored):
 def test_a_sample_in_the_strategy_s_scope(mirrored):
     with mirrored.scope():
         model = keras.Sequential([dense("first"), layers.BatchNormalization(), dense("second")])
-        tf_mixed.autocast(model, X + 2000)
+        with pytest.warns(UserWarning, match="rounding in .sequential/first"):
+            tf_mixed.autocast(model, X + 2000)
     assert isinstance(model.weights[0].value, tf.distribute.DistributedValues)
-    assert "rounding harmed" in tf_mixed.autocast_summary(model).splitlines()[1]
+    assert "its rounding does harm" in tf_mixed.autocast_summary(model).splitlines()[1]
 
 
 def test_beside_a_mixed_layer_per_layer_scales_still_serve():

@@ -50,6 +50,19 @@ def test_the_op_is_named_and_both_ways_to_convert_cure_it(builder):
         assert tools.worst_error(found[:count], exact[:count]) < 0.02
 
 
+@pytest.mark.slow
+def test_the_advice_for_activity_regularizers_in_a_mixed_model_trains():
+    def builder():
+        parts = [layers.Dense(8, "relu", activity_regularizer="l2", name=name) for name in "ab"]
+        return chain(X, *parts)[0]
+
+    names = diagnosed(tools.build(builder), X).float32_layers
+    assert names == ["a", "b"]
+    mixed = tf_mixed.to_mixed(tools.build(builder, "float32"))
+    mixed.compile("sgd", "mse", jit_compile=False)
+    assert np.isfinite(mixed.train_on_batch(X, X[:, :4]))
+
+
 def test_an_epsilon_that_float16_loses_shows_in_the_backward_pass():
     root = Custom(lambda _, x: ops.sqrt(ops.relu(x) ** 2 + 1e-12), "culprit")
     model, x = chain(X, dense("before"), root, dense("after"))

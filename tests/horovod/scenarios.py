@@ -15,6 +15,7 @@ from pytest import approx
 import tf_mixed
 import tf_mixed.horovod as hvd
 from tests import models, tools
+from tests.casting import delicate
 from tests.horovod.common import (
     SHARD,
     STEPS,
@@ -30,6 +31,7 @@ from tests.horovod.common import (
     without,
 )
 from tf_mixed import internals
+from tf_mixed.casting import marking
 from tf_mixed.doctor import ranks as doctor
 from tf_mixed.errors import UserError
 from tf_mixed.fit import split
@@ -83,6 +85,22 @@ def a_stale_scale_on_one_rank_has_all_retake_the_step(folder):
     model.train_on_batch(*(part[:SHARD] for part in data(hvd.rank())))
     assert_identical(model)
     assert model.optimizer.iterations.numpy() == STEPS + 1
+
+
+@scenario
+def ranks_keep_the_same_products_in_float32(folder):
+    """Only the last rank has the hard examples."""
+    for in_fit in (True, False):
+        model, x = tools.build(delicate.hard_examples_last, "float32")
+        x = x[-8:] if hvd.rank() == hvd.size() - 1 else x[:8]
+        tf_mixed.autocast(model).compile(hvd.DistributedOptimizer(sgd()), "mse", jit_compile=False)
+        with pytest.warns(UserWarning, match="culprit.* in float32 from now on"):
+            if in_fit:
+                fit(model, x, x[:, :4])
+                assert_identical(model)
+            else:
+                tf_mixed.autocast_check(model, model, x)
+        assert [product.layer.name for product in marking.kept_products(model)] == ["culprit"]
 
 
 @scenario

@@ -23,8 +23,8 @@ def to_mixed(
 ) -> keras.Model:
     """Returns an uncompiled mixed-precision copy of a float32 model, with the same weights.
 
-    Output layers, preprocessing layers, softmax, exponentials, and unit and spectral normalization
-    stay in float32.
+    Output layers, preprocessing layers, softmax, exponentials, unit and spectral normalization, and
+    layers with an `activity_regularizer` stay in float32.
 
     Args:
         model: A built model. A subclassed one needs a working `get_config`.

@@ -51,6 +51,8 @@ def of_to_mixed(
     owner, layers = policy_owners(model), probe.float_layers(model)
     kept = {*named, *_output_layers(model, inputs)}
     kept |= {layer for layer in layers if owner[layer] is layer and _is_unsafe(layer)}
+    # Keras cannot add the float16 loss of such a regularizer to the others.
+    kept |= {x for x in layers if x.activity_regularizer and not only_holds_layers(x, model)}
     narrow = [layer for layer in layers if not probe.is_container(layer)]
     return without(dict.fromkeys(narrow, policy), [owner[layer] for layer in kept])
 

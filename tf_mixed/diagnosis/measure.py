@@ -70,6 +70,9 @@ class _Meter:
         self.model, self.objective, self.result = model, objective, Measurements()
         self.owners = passes.owners(model)
         self.half_policies = half
+        # A mixed model may have narrow layers that raise, and so are not among those.
+        wide = [] if marking.is_on(model) else probe.float_layers(model)
+        self.policies = {**dict.fromkeys(wide, "float32"), **half}
         self.exact = passes.OneScalePass(model, objective, with_gradient_statistics=True)
         self.half = passes.OneScalePass(model, objective, with_gradient_statistics=False)
         self.per_layer: passes.PerLayerPass | None = None
@@ -82,7 +85,7 @@ class _Meter:
             if first and result.reference_is_finite:
                 self._check_linearity(batch, reference, exact_layers)
         _merge(result.reference, exact_layers)
-        with probe.policies(self.half_policies):
+        with probe.policies(self.policies):
             gradients, layers = self.half(batch, 1.0)
             _merge(result.float16, layers)
             self._compare("no_scaling", gradients, reference)
