@@ -11,7 +11,7 @@ import math
 
 import tensorflow as tf
 
-from tf_mixed import floats, internals
+from tf_mixed import finite, floats, internals
 
 _MINUS_ZERO = 0x8000
 _BELOW_RANGE = 2.0**-60
@@ -26,11 +26,12 @@ def narrowed(wide: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
 def narrowed_and_measured(wide: tf.Tensor, scale: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """`narrowed(wide, scale)`, and `floats.peak(wide)` as far as float16 can tell it.
 
-    XLA would store `wide` to measure it, so there the result is measured. It keeps what matters: an
-    entry that was not finite is NaN, one that overflowed is infinite, and one that was flushed is
+    XLA would store `wide` to measure it, so on a GPU the result is measured. It keeps what matters:
+    an entry that was not finite is NaN, one that overflowed is infinite, and one that was flushed is
     minus zero. The last two count as 2**16 and as float16's smallest number.
     """
-    if not internals.will_be_compiled():
+    if not internals.will_be_compiled() or _stores_wide():
+        wide = internals.optimization_barrier(wide)
         return narrowed(wide, scale), floats.peak(wide)
     negative = wide * -scale
     zero = tf.where(tf.equal(wide, 0), -_BELOW_RANGE, _BELOW_RANGE)
@@ -43,6 +44,11 @@ def narrowed_and_measured(wide: tf.Tensor, scale: tf.Tensor) -> tuple[tf.Tensor,
     peak = tf.where(tf.math.is_nan(peak), math.inf, tf.minimum(peak, 2.0**16))
     # Divide on purpose: XLA stores a quotient, but would recompute a product in each consumer.
     return narrow, peak / scale
+
+
+def _stores_wide() -> bool:
+    """On a CPU, XLA would compute a gradient anew for each reader, which costs more than bytes."""
+    return finite.on_cpu()
 
 
 def widened(narrow: tf.Tensor, inverse_scale: tf.Tensor | None) -> tf.Tensor:
