@@ -27,6 +27,7 @@ import tensorflow as tf
 from tensorflow.compiler.xla.service import hlo_pb2
 
 from benchmarks import export, workloads
+from tf_mixed import internals
 from tf_mixed.graph import op_types
 
 MODELS = ("residual", "transformer")
@@ -45,7 +46,12 @@ def executed(function: Callable[[], Any]) -> dict[str, Any]:
     values = {id(variable.handle): variable.numpy() for variable in concrete.variables}
     captures = [(inner.name, outer) for outer, inner in concrete.graph.captures]
     given = {name: values[id(t)] if id(t) in values else t.numpy() for name, t in captures}
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    config = tf.compat.v1.ConfigProto()
+    if internals.marks_for_xla(concrete.graph):
+        # On a CPU alone, that pass joins unary ops into one that splits a cluster.
+        rewriting = config.graph_options.rewrite_options
+        rewriting.arithmetic_optimization = rewriting.OFF
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         variables = {name: tf.compat.v1.Variable(value) for name, value in given.items()}
         inputs = {
             n: variables[n].handle if id(t) in values else variables[n] * 1 for n, t in captures

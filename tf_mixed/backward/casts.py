@@ -27,8 +27,8 @@ def narrowed_and_measured(wide: tf.Tensor, scale: tf.Tensor) -> tuple[tf.Tensor,
     """`narrowed(wide, scale)`, and `floats.peak(wide)` as far as float16 can tell it.
 
     XLA would store `wide` to measure it, so on a GPU the result is measured. It keeps what matters:
-    an entry that was not finite is NaN, one that overflowed is infinite, and one that was flushed is
-    minus zero. The last two count as 2**16 and as float16's smallest number.
+    an entry that was not finite is NaN, one that overflowed is infinite, and one that was flushed
+    is minus zero. The last two count as 2**16 and as float16's smallest number.
     """
     if not internals.will_be_compiled() or _stores_wide():
         wide = internals.optimization_barrier(wide)
