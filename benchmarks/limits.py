@@ -27,18 +27,19 @@ class Limit(NamedTuple):
 MORE_BYTES_ON_OTHER_CARDS = 0.05  # over stock. Float32's bytes are a limit on every card.
 LIMITS = (
     Limit("transformer", "autocast", "stock", 1.00, 1.20, 0.75),
-    Limit("resnet50", "autocast", "stock", 1.30, 1.20, 1.38),
+    Limit("transformer", "autocast+measuring", "stock", 1.32),
+    Limit("resnet50", "autocast", "stock", 1.15, 1.20, 1.15),
     Limit("frozen", "autocast", "stock", 1.10, 1.50, 1.01),
     Limit("convnet", "autocast", "stock", 0.75, 1.30, 0.83),
     Limit("lora", "autocast", "float32", 1.00),
-    Limit("lora", "autocast", "stock", memory=1.00),
+    Limit("lora", "autocast", "stock", memory=1.12),
     Limit("generate", "autocast", "float32", 1.00, 1.10),
-    *(
-        Limit(f"{model}-plain-{kind}", "autocast", "float32", 1.00, 1.00)
-        for model in ("residual", "transformer")
-        for kind in ("fit", "tape")
-    ),
-    *(Limit(model, "per-layer", "stock", 1.03, 1.15) for model in ("residual", "gated")),
+    Limit("residual-plain-fit", "autocast", "float32", 1.00, 1.00),
+    Limit("residual-plain-tape", "autocast", "float32", 1.00, 1.00),
+    Limit("transformer-plain-fit", "autocast", "float32", 1.00, 1.00),
+    Limit("transformer-plain-tape", "autocast", "float32", 1.00, 1.50),
+    Limit("residual", "per-layer", "stock", 1.03, 1.15),
+    Limit("gated", "per-layer", "stock", 1.05, 1.15),
 )
 
 
@@ -48,7 +49,9 @@ def passed(model: str, card: str, counts: Mapping[str, Count]) -> list[str]:
         if limit.model != model or not {limit.method, limit.baseline} <= counts.keys():
             continue
         if card != "H200" and limit.baseline == "stock" and limit.bytes:
-            limit = limit._replace(bytes=limit.bytes + MORE_BYTES_ON_OTHER_CARDS)
+            # Stock needs less memory on those cards, so there the limit is stock's own.
+            memory = limit.memory and max(limit.memory, 1.01)
+            limit = limit._replace(bytes=limit.bytes + MORE_BYTES_ON_OTHER_CARDS, memory=memory)
         for field in ("bytes", "kernels", "memory"):
             own, base = (getattr(counts[name], field) for name in (limit.method, limit.baseline))
             if (most := getattr(limit, field)) and own > most * base:

@@ -12,7 +12,7 @@ from benchmarks import timing, workloads
 
 
 def whole_steps(*names: str) -> None:
-    for name in names or ("convnet", "residual", "transformer", "frozen", "resnet50"):
+    for name in names or ("convnet", "residual", "transformer", "frozen"):
         build = functools.partial(workloads.MODELS[name], False)
         steppers = {
             method: workloads.Stepper.of(*workloads.compiled(build, method)).warm_up()

@@ -463,11 +463,11 @@ def test_what_an_optimizer_keeps_for_a_variable():
 def test_marked_ops_are_compiled_in_a_plain_graph():
     @tf.function(autograph=False)
     def function(x):
-        graph, early = internals.current_graph(), tf.sin(x)
+        graph, early = internals.current_graph(), x + x[::-1]
         assert not internals.marks_for_xla(graph)
-        internals.mark_for_xla(graph, {"Sin", "Cos"})
+        internals.mark_for_xla(graph, {"AddV2", "Mul"})
         assert internals.marks_for_xla(graph)
-        return tf.exp(tf.cos(early))
+        return early * x
 
     assert "_XlaRun" in tools.executed_ops(lambda: function(tf.ones(3)))
 

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import export, hlo, limits, replay, workloads
 from tests import tools
+from tf_mixed.casting import payoff
 
 
 @pytest.mark.parametrize(
@@ -17,12 +18,19 @@ from tests import tools
 def test_a_replay_gives_tensorflow_s_numbers(method):
     wrapper, _, form = method.partition("+")
     model, batch = workloads.compiled(functools.partial(workloads.chain, 2), wrapper)
-    program, values = export.program(model, batch, form)
+    with payoff.ignored():  # on a card, products this small would stay in float32
+        program, values = export.program(model, batch, form)
+    places = {
+        i: kernel
+        for kernel in model.weights[::2]
+        for i, v in enumerate(values)
+        if np.array_equal(v, kernel)
+    }
     replayed, stepper = replay.Replay(program, values), workloads.Stepper.of(model, batch)
     for _ in range(3):
         assert replayed.step() == pytest.approx(float(stepper.step()["loss"]), rel=1e-4)
-    assert replayed.applied == 3
-    for index, kernel in ((2, model.weights[0]), (4, model.weights[2])):
+    assert replayed.applied == 3 and len(places) == 2
+    for index, kernel in places.items():
         moved = np.array(replayed.arguments[index]) - values[index]
         assert tools.worst_error([moved], [kernel.numpy() - values[index]]) < 0.01
 

@@ -70,6 +70,7 @@ class Twins:
 
 @pytest.fixture(scope="module", params=[True, pytest.param(False, marks=pytest.mark.slow)])
 def shared_twins(request):
+    keras.mixed_precision.set_global_policy("float32")  # `fresh_keras` comes only later
     return Twins(jit_compile=request.param)
 
 

@@ -193,7 +193,10 @@ class Ledger:
         peaks = iter(self._peaks([entry for entry in entries if not entry.is_bounded]))
         products = [
             Product(
-                *(entry.number, *(position[o.slot] for o in entry.pair), entry.terms),
+                number=entry.number,
+                first=position[entry.pair[0].slot],
+                second=position[entry.pair[1].slot],
+                terms=entry.terms,
                 is_backward=entry.is_backward,
                 peak=None if entry.is_bounded else next(peaks),
                 needs_every_slice=entry.forward_products < self._count,
@@ -202,8 +205,8 @@ class Ledger:
         ]
         measured = operand_scales.Operands(
             *norms.of_slices([(o.narrow, o.slice_axes) for o in operands]),
-            inverse_scale=tf.gather(self._scales[1], [_place_of(o.slot) for o in operands]),
-            target=tf.constant([operand.target for operand in operands]),
+            tf.gather(self._scales[1], [_place_of(o.slot) for o in operands]),
+            tf.constant([operand.target for operand in operands]),
         )
         other = self._smallest_other_gradient(gradients, variables)
         observation = operand_scales.observe(measured, list(position), products, other)
