@@ -13,6 +13,7 @@ from sklearn import datasets
 
 import tf_mixed
 from tests import tools
+from tf_mixed.casting import payoff
 
 
 def main() -> None:
@@ -23,7 +24,9 @@ def main() -> None:
     x = {"images": np.float32((photos / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225])}
     exact = model(x)
     for sample in (None, x):
-        error = tools.worst_error([tf_mixed.autocast(model, sample)(x)], [exact])
+        tf_mixed.autocast(model, sample)
+        with payoff.ignored():  # as in a compiled step on a card
+            error = tools.worst_error([model(x)], [exact])
         count = tf_mixed.autocast_summary(model).splitlines()[-1]
         print(f"{'With' if sample else 'Without'} a sample, the output is {error:.2%} off. {count}")
 

@@ -158,7 +158,7 @@ def _tensor(array: Any) -> Any:
         return None
     if hasattr(array, "tocoo"):  # SciPy's sparse matrices
         entries = array.tocoo()
-        places = np.int64([entries.row, entries.col]).T
+        places = np.stack([entries.row, entries.col], 1).astype("int64")
         array = tf.sparse.reorder(tf.SparseTensor(places, entries.data, entries.shape))
     tensor = array if tf.is_tensor(array) else tf.convert_to_tensor(np.asarray(array))
     # Float64 becomes float32, as in `fit`.

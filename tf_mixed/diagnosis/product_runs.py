@@ -174,7 +174,7 @@ def _by_layer(model: keras.Layer, of_weight: dict[int, Any]) -> dict[keras.Layer
             sizes = [max(tensor.shape.num_elements(), 1) for tensor in tensors]
             counts = [min(size, _OF_GRADIENT) for size in sizes]
             # With these factors, the root mean square is that of all the entries.
-            factors = np.sqrt(np.divide(sizes, counts) * sum(counts) / sum(sizes))
+            factors = np.sqrt(np.divide(sizes, counts) * np.sum(counts) / np.sum(sizes))
             parts = [_sample(t, _OF_GRADIENT) * f for t, f in zip(tensors, factors, strict=True)]
             found[layer] = np.concatenate(parts)
     return found
@@ -195,7 +195,7 @@ def error(found: np.ndarray, exact: np.ndarray, least: float = 0.0) -> float:
     if not (sizes := np.abs(exact)).any():
         return 0.0
     # A filler such as -1e9 would hide the error in all the real values.
-    is_real = sizes < _FILLER * max(np.percentile(sizes[sizes > 0], 10), 1)
+    is_real = sizes < _FILLER * max(float(np.percentile(sizes[sizes > 0], 10)), 1)
     errors = (
         rms(found[part] - exact[part]) / max(rms(exact[part]), least) for part in (..., is_real)
     )

@@ -64,12 +64,18 @@ class Errors(NamedTuple):
 
     @classmethod
     def worst(cls, each: Sequence[Errors]) -> Errors:
-        tables = [
-            {name: max(e[i].get(name, 0.0) for e in each) for e in each for name in e[i]}
-            for i in range(3)
-        ]
-        forward, jumps = max(e.largest_forward for e in each), any(e.jumps for e in each)
-        return cls(tables[0], tables[1], tables[2], forward, jumps)
+        return cls(
+            _largest([errors.outputs for errors in each]),
+            _largest([errors.losses for errors in each]),
+            _largest([errors.gradients for errors in each]),
+            max(errors.largest_forward for errors in each),
+            any(errors.jumps for errors in each),
+        )
+
+
+def _largest(tables: Sequence[dict[str, float]]) -> dict[str, float]:
+    names = (name for table in tables for name in table)
+    return {name: max(table.get(name, 0.0) for table in tables) for name in names}
 
 
 class Outcome(NamedTuple):
@@ -180,8 +186,7 @@ class Comparison:
             errors = {name: e for name, e in errors.items() if TOLERATED < found[name] < 3 * e}
             enlarged.append(run)
         apart = self._by_name(product_runs.gradient_errors(enlarged[0], enlarged[1]))
-        each = self.gather(apart)
-        largest = {name: max(x.get(name, 0.0) for x in each) for name in errors}
+        largest = _largest(self.gather(apart))
         return {name: e for name, e in errors.items() if largest[name] < found[name] / 2}
 
     def _by_name(self, by_layer: dict[keras.Layer, float]) -> dict[str, float]:
