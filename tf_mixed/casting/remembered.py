@@ -203,11 +203,10 @@ class Ledger:
             )
             for entry in entries
         ]
-        measured = operand_scales.Operands(
-            *norms.of_slices([(o.narrow, o.slice_axes) for o in operands]),
-            tf.gather(self._scales[1], [_place_of(o.slot) for o in operands]),
-            tf.constant([operand.target for operand in operands]),
-        )
+        fields = norms.of_slices([(o.narrow, o.slice_axes) for o in operands])
+        fields.append(tf.gather(self._scales[1], [_place_of(o.slot) for o in operands]))
+        fields.append(tf.constant([operand.target for operand in operands]))
+        measured = operand_scales.Operands(*fields)
         other = self._smallest_other_gradient(gradients, variables)
         observation = operand_scales.observe(measured, list(position), products, other)
         return [reuse.bias_gradient(g, self.copy_of) for g in gradients], observation
