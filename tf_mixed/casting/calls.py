@@ -20,21 +20,12 @@ from tf_mixed.graph import walk
 from tf_mixed.graph.call import Call
 from tf_mixed.graph.op_types import OPAQUE_PRODUCTS, PRODUCTS
 
-_SUMS_IN_FLOAT32 = contextvars.ContextVar("sums_in_float32", default=False)
-
-
-def summed_in_float32() -> contextlib.AbstractContextManager[None]:
-    """Has a CPU multiply float16 operands by its float32 kernels, which are far faster.
-
-    The result is rounded once, as by a card's tensor cores.
-    """
-    return scopes.assigned(_SUMS_IN_FLOAT32, finite.on_cpu())
-
 
 def run(call: Call, operands: Sequence[tf.Tensor] | None = None) -> tf.Tensor:
     """TensorFlow's own op, on the given operands or on those of the call."""
     operands = call.operands if operands is None else operands
-    if _SUMS_IN_FLOAT32.get() and operands[0].dtype == tf.float16 and tf.executing_eagerly():
+    # A card sums in float32 and rounds once. A CPU's own kernels are slow, and some sum in float16.
+    if operands[0].dtype == tf.float16 and tf.executing_eagerly() and finite.on_cpu():
         return tf.cast(run(call, [tf.cast(x, tf.float32) for x in operands]), tf.float16)
     given = dict(zip(call.positions, operands, strict=True))
     inputs = [given.get(position, value) for position, value in enumerate(call.inputs)]

@@ -287,8 +287,6 @@ def suspended() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def on_trial(trial: Trial) -> Iterator[None]:
+def on_trial(trial: Trial) -> contextlib.AbstractContextManager[None]:
     """Hands each product of a model under `autocast` to `trial`, in this thread."""
-    with scopes.assigned(_TRIAL, (trial, next(_KEYS))), calls.summed_in_float32():
-        yield
+    return scopes.assigned(_TRIAL, (trial, next(_KEYS)))
