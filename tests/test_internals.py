@@ -514,6 +514,15 @@ def test_a_train_step_of_one_s_own():
     )
 
 
+def test_a_tape_in_a_strategy_s_scope(mirrored):
+    with mirrored.scope():
+        variable = tf.Variable(3.0)
+        with internals.on_first_replica():
+            with tf.GradientTape() as tape:
+                square = variable**2
+            assert tape.gradient(square, variable).numpy() == 6
+
+
 def test_seeds():
     (seed,) = layers.Dropout(0.5).variables
     assert internals.is_seed(seed) and internals.is_seed(seed.value)

@@ -23,6 +23,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import stateless_scope
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
@@ -469,6 +470,12 @@ def variables_restored() -> Iterator[None]:
     finally:
         for resource, value in saved.values():
             tf.raw_ops.AssignVariableOp(resource=resource, value=value)
+
+
+def on_first_replica() -> contextlib.AbstractContextManager[object]:
+    """Has a strategy's variables stand for their first copies, even in the strategy's scope."""
+    manager: contextlib.AbstractContextManager[object] = distribute_lib.UpdateContext(0)
+    return manager if tf.distribute.in_cross_replica_context() else contextlib.nullcontext()
 
 
 def op_gradients(

@@ -110,6 +110,7 @@ def _without_effects() -> Iterator[None]:
     try:
         with (
             internals.variables_restored(),
+            internals.on_first_replica(),
             internals.functions_run_eagerly(),
             recording.fixed_noise(),
         ):
