@@ -139,7 +139,7 @@ class Eventful(keras.Sequential):
 
     def __init__(self):
         parts = [dense("a"), layers.BatchNormalization(), layers.Dropout(0.5), layers.Dense(4)]
-        super().__init__(parts)
+        super().__init__([keras.Input((16,)), *parts])
         self.steps, self.generator = tf.Variable(0), tf.random.Generator.from_seed(0)
 
     def train_step(self, data):

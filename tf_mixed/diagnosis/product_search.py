@@ -5,6 +5,7 @@ are none, since any 16-bit format has them and no few products are to blame:
 
     a nearly zero loss or gradient   noise of the size of ordinary rounding moves it as far
     a sensitive model                its error grows slowly over many products, and never jumps
+    a gradient that mostly cancels   it is under 10% off, and all parts of the model add to that
     a kink, as of a ReLU             a gradient's error does not shrink in step with the rounding
 
 Errors of different products add up as squares. So the search runs half of them in float16, and then
@@ -29,7 +30,7 @@ from tf_mixed.diagnosis.batches import Batch
 from tf_mixed.diagnosis.objectives import Objective
 from tf_mixed.diagnosis.product_runs import Run
 
-TOLERATED, _CURED = 0.02, 0.01
+TOLERATED, _CURED, _MILD = 0.02, 0.01, 0.1
 _ORDINARY, _NOTABLE, _JUMP = 4e-4, 0.005, 6  # errors along the forward pass, and a ratio of two
 _SHALLOW = 8  # products, which cannot add up to a fault. So many also count as few.
 _SHARES, _NOISE_DRAWS = (2.0**-4, 2.0**-8), 3
@@ -169,6 +170,8 @@ class Comparison:
         if not errors.jumps and worst < product_runs.NOT_FINITE:
             gradients = {name: e for name, e in gradients.items() if has_cause or e > is_magnified}
             gradients = self._proportional(narrow, gradients)
+            if gradients and worst < _MILD and not has_cause:
+                gradients = self._concentrated(list(narrow), gradients)
         if not (off := self._unexcused(gradients)):
             self.harmless = worst
         return off
@@ -188,6 +191,15 @@ class Comparison:
         apart = self._by_name(product_runs.gradient_errors(enlarged[0], enlarged[1]))
         largest = _largest(self.gather(apart))
         return {name: e for name, e in errors.items() if largest[name] < found[name] / 2}
+
+    def _concentrated(self, narrow: list[Product], errors: dict[str, float]) -> dict[str, float]:
+        """`errors`, if a quarter of the products cause most of the largest. Otherwise none."""
+        name, found = max(errors, key=errors.__getitem__), []
+        for start, end in itertools.pairwise(len(narrow) * i // 4 for i in range(5)):
+            found.append(self.errors(narrow[start:end], True).of([name]))
+            if math.hypot(*sorted(found)[:-1]) > errors[name] / 2:
+                return {}
+        return errors
 
     def _by_name(self, by_layer: dict[keras.Layer, float]) -> dict[str, float]:
         return {f"the gradient of {self._paths[layer]!r}": e for layer, e in by_layer.items()}
