@@ -438,8 +438,14 @@ def functions_run_eagerly() -> contextlib.AbstractContextManager[None]:
     """Runs this thread's `tf.function`s eagerly. Compiled ones stay so: only XLA has some ops."""
     kind, thread = polymorphic_function.Function, threading.get_ident()
     original = kind._run_functions_eagerly
+
+    def can_be_eager(function: Any) -> bool:
+        """Vectorization needs the graph of its own function."""
+        module = getattr(function.python_function, "__module__", None) or ""
+        return not (function._jit_compile or ".parallel_for." in module)
+
     is_eager = property(
-        lambda f: original.fget(f) or (threading.get_ident() == thread and not f._jit_compile)
+        lambda f: original.fget(f) or (threading.get_ident() == thread and can_be_eager(f))
     )
     return scopes.patched(kind, "_run_functions_eagerly", is_eager)
 
