@@ -354,7 +354,9 @@ def test_under_a_strategy_and_with_two_optimizers(mirrored):
     [
         (delicate.distance, True),
         *marks.full([(delicate.ssim, True), (delicate.ids, True)]),
-        *marks.full((builder, False) for builder in (delicate.ssim, delicate.distance)),
+        *marks.full(
+            (builder, False) for builder in (delicate.ssim, delicate.distance, delicate.ids)
+        ),
     ],
 )
 def test_diagnose_names_the_same_culprit_and_moves_nothing(builder, is_cast):

@@ -69,7 +69,8 @@ def _summed(model: keras.Model, losses: Any) -> Loss:
             for function, target, output in zip(functions, targets, outputs, strict=True)
             if function is not None
         ]
-        return tf.add_n([tf.cast(tf.reduce_sum(t), tf.float32) for t in [*terms, *model.losses]])
+        terms = [0.0, *terms, *model.losses]  # a model's outputs may all be whole numbers
+        return tf.add_n([tf.cast(tf.reduce_sum(term), tf.float32) for term in terms])
 
     return loss
 

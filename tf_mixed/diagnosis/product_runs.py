@@ -189,7 +189,7 @@ def error(found: np.ndarray, exact: np.ndarray, least: float = 0.0) -> float:
     if found.shape != exact.shape:
         return 1.0
     if exact.dtype.kind != "f":
-        return float(max(np.count_nonzero(found != exact) - 1, 0) / max(exact.size, 1))
+        return max(int(np.count_nonzero(found != exact)) - 1, 0) / max(exact.size, 1)
     found, exact = found[is_finite := np.isfinite(exact)], exact[is_finite]
     if not np.isfinite(found).all():
         return NOT_FINITE
@@ -197,10 +197,8 @@ def error(found: np.ndarray, exact: np.ndarray, least: float = 0.0) -> float:
         return 0.0
     # A filler such as -1e9 would hide the error in all the real values.
     is_real = sizes < _FILLER * max(float(np.percentile(sizes[sizes > 0], 10)), 1)
-    errors = (
-        rms(found[part] - exact[part]) / max(rms(exact[part]), least) for part in (..., is_real)
-    )
-    return min(max(errors), NOT_FINITE)
+    pairs = ((found, exact), (found[is_real], exact[is_real]))
+    return min(NOT_FINITE, max(rms(f - e) / max(rms(e), least) for f, e in pairs))
 
 
 def gradient_errors(found: Run, exact: Run) -> dict[keras.Layer, float]:
