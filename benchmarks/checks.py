@@ -47,7 +47,7 @@ def alarms() -> None:
 def cost(*names: str) -> None:
     """The checks are timed within the run. Two runs would differ by more than they take."""
     rows = []
-    for name in names or ("convnet", "transformer"):
+    for name in names or ("transformer",):
         build = functools.partial(workloads.MODELS[name], False)
         model, batch = workloads.compiled(build, "autocast")
         random = np.random.default_rng(0)
