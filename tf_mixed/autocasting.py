@@ -91,5 +91,5 @@ def autocast_summary(model: keras.Layer) -> str:
     It has a row for each product, in the forward pass of one call, and says what the backward pass
     does for it. The last line counts them.
     """
-    paths = {model: model.name, **probe.layer_paths(model)}
+    paths = probe.paths_with_model(model)
     return summary.table([(paths[x], product) for x in paths for product in marking.products_of(x)])

@@ -45,7 +45,7 @@ def verdict(
             "and no optimizer cures it: check the data, the weights and the loss."
         )
         return _DYNAMIC, text, []
-    paths = {model: model.name, **probe.layer_paths(model)}
+    paths = probe.paths_with_model(model)
     culprits = [
         Finding(paths[product.layer], op, "rounding", outcome.what.startswith("the gradient"))
         for outcome in rounding

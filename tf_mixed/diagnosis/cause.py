@@ -48,7 +48,7 @@ def _in_data(batch: Batch) -> str | None:
 def _in_model(model: keras.Model, batch: Batch, scale: float) -> str | None:
     objective = objectives.through_call(model, objectives.own_loss(model))
     run = recording.record(model, objective, batch, [scale])
-    paths = {model: model.name, **probe.layer_paths(model)}
+    paths = probe.paths_with_model(model)
     points = [p for p in run.points if p.layer is not model or p.what != "output"]
     bad = [point for point in points if run.points[point].not_finite]
 

@@ -44,6 +44,11 @@ def layer_paths(model: keras.Layer) -> dict[keras.Layer, str]:
     return {x: paths[x] if counts[paths[x]] == 1 else path for x, path in nested.items()}
 
 
+def paths_with_model(model: keras.Layer) -> dict[keras.Layer, str]:
+    """The model itself, by its name, and then its `layer_paths`."""
+    return {model: model.name, **layer_paths(model)}
+
+
 def nested_paths(model: keras.Layer) -> dict[keras.Layer, str]:
     """Each layer inside `model`, with its name after those of the layers that hold it."""
     paths: dict[keras.Layer, str] = {}

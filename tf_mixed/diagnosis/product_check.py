@@ -121,7 +121,7 @@ def as_under_autocast(model: keras.Layer) -> Iterator[None]:
 
 
 def names(model: keras.Layer, products: dict[Product, str]) -> str:
-    paths = {model: model.name, **probe.layer_paths(model)}
+    paths = probe.paths_with_model(model)
     by_layer: dict[keras.Layer, list[str]] = collections.defaultdict(list)
     for (layer, number), op in products.items():
         by_layer[layer].append(f"{op} {number + 1}" if number else op)

@@ -108,7 +108,7 @@ class Comparison:
     ) -> None:
         self.model, self.objective, self.batch, self.backward = model, objective, batch, backward
         self.gather, self.label, self.harmless = gather, label, 0.0
-        self._paths = {model: model.name, **probe.layer_paths(model)}
+        self._paths = probe.paths_with_model(model)
         self._known: dict[Any, Errors] = {}
         self._excuses: dict[str, float] | None = None
         self.exact = self._run((), backward)
