@@ -80,18 +80,20 @@ def count(path: Path, card: str) -> limits.Count:
     exported = json.loads(gzip.decompress(path.read_bytes()))
     protos = map(base64.b64decode, exported.get("clusters", ()))
     sources = [*map(xla_client._xla.mlir.hlo_to_stablehlo, protos), exported.get("stablehlo")]
-    device, texts, memory = described_card(card), [], 0
+    device, texts = described_card(card), []
     options = backend.get_compile_options(num_replicas=1, num_partitions=1)
     for source in filter(None, sources):
         with mlir.make_ir_context():
             module = ir.Module.parse(hlo.without_copies(str(ir.Module.parse(source))))
             program = device.client.compile(module, xla_client.DeviceList((device,)), options)
         texts.append(program.hlo_modules()[0].to_string())
-        memory = program.get_compiled_memory_stats().temp_size_in_bytes
     path.with_name(path.name.replace(".json.gz", f".{card}.hlo")).write_text("\n".join(texts))
     unfused = hlo.Cost(*exported.get("unfused", ()))
     cost = functools.reduce(hlo.Cost.plus, map(hlo.cost, texts), unfused)
-    return limits.Count(*cost, memory=None if "unfused" in exported else memory)
+    if "unfused" in exported:
+        return limits.Count(*cost, memory=None)
+    memory = program.get_compiled_memory_stats()
+    return limits.Count(*cost, memory.temp_size_in_bytes, hlo.bytes_held(memory))
 
 
 def compare(folder: Path, card: str, pool: Executor) -> list[str]:
@@ -108,11 +110,13 @@ def compare(folder: Path, card: str, pool: Executor) -> list[str]:
             f"{c.kernels / base.kernels:.3f} ({c.kernels})",
             str(c.waits),
             f"{c.memory / base.memory:.3f} ({c.memory / 1e9:.2f} GB)" if base.memory else "",
+            f"{c.total / base.total:.3f} ({c.total / 1e9:.3f} GB)" if base.total else "",
         ]
         for name, c in counts.items()
     ]
     title = f"{folder.name}, counted for a {card}, over {baseline}"
-    timing.table([title, "bytes", "kernels", "waits for the host", "temporary memory"], rows)
+    columns = ["bytes", "kernels", "waits for the host", "temporary memory", "total memory"]
+    timing.table([title, *columns], rows)
     return limits.passed(folder.name, card, counts)
 
 

@@ -30,6 +30,7 @@ METHODS = (
     "dynamic+OverflowGuard",
     "autocast+measuring",
 )
+_LARGE_MODELS = ("lora", "generate")  # these also take the methods in `workloads.STORED`
 _LARGEST_STORED = 1000
 
 
@@ -55,9 +56,7 @@ def program(
     with workloads.traced_for(gpu, form):
         concrete = step.get_concrete_function(batch)
         text = _stablehlo(step, batch)
-    variables = {id(variable.handle): variable for variable in concrete.variables}
-    captured = [variables.get(id(tensor), tensor) for tensor in concrete.captured_inputs]
-    arguments = [*batch, *captured]
+    arguments = [*batch, *_captured(concrete)]
     values = [np.array(argument.numpy()) for argument in arguments]
     aliases = re.findall(r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", text)
     return {
@@ -68,18 +67,34 @@ def program(
     }, values
 
 
+def _captured(concrete: Any) -> list[Any]:
+    variables = {id(variable.handle): variable for variable in concrete.variables}
+    return [variables.get(id(tensor), tensor) for tensor in concrete.captured_inputs]
+
+
 def _stablehlo(function: Any, *arguments: Any) -> str:
     return hlo.without_copies(function.experimental_get_compiler_ir(*arguments)(stage="stablehlo"))
 
 
 def next_token(method: str, large: bool) -> dict[str, Any]:
-    """One trip of a loop that generates text. It can be counted, but not replayed."""
+    """One trip of a loop that generates text."""
     model, _ = workloads.compiled(functools.partial(workloads.decoder, large), method)
     shape = (2, 1, 256, *model.blocks[0].key.kernel.shape[1:])
     caches = [tf.unstack(tf.zeros(shape, model.compute_dtype)) for _ in model.blocks]
-    function = tf.function(model.with_caches, jit_compile=True, autograph=False)
+
+    def step(*arguments: Any) -> Any:
+        logits, updated = model.with_caches(*arguments)
+        return tf.argmax(logits[0, 0]), updated
+
+    function = tf.function(step, jit_compile=True, autograph=False)
+    arguments = (tf.constant([[1]]), caches, tf.constant(9))
     with workloads.traced_for(large):
-        return {"stablehlo": _stablehlo(function, tf.constant([[1]]), caches, tf.constant(9))}
+        concrete, text = (
+            function.get_concrete_function(*arguments),
+            _stablehlo(function, *arguments),
+        )
+    values = [np.array(x.numpy()) for x in (*tf.nest.flatten(arguments), *_captured(concrete))]
+    return {"stablehlo": text, "arguments": list(map(_recipe, values)), "feedback": []}
 
 
 def write(exported: dict[str, Any], folder: Path, method: str) -> None:
@@ -97,6 +112,7 @@ def _recipe(value: np.ndarray) -> dict[str, Any]:
         return {**recipe, "values": value.ravel().tolist()}
     if value.dtype.kind in "iu":
         return {**recipe, "below": int(value.max()) + 1}
+    value = value.astype("float32")
     return {**recipe, "mean": float(value.mean()), "deviation": float(value.std())}
 
 
@@ -108,12 +124,21 @@ def main(arguments: list[str] | None = None) -> None:
     )
     names = [*workloads.MODELS, "generate"]
     parser.add_argument("--models", nargs="+", choices=names, default=workloads.MODELS)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument(
+        "--methods", nargs="+", choices=[*METHODS, *workloads.STORED], default=METHODS
+    )
     options = parser.parse_args(arguments)
     for name in options.models:
         for method in options.methods:
             wrapper, _, form = method.partition("+")
-            if name == "generate" and method not in ("float32", "stock", "autocast"):
+            if method in workloads.STORED and name not in _LARGE_MODELS:
+                continue
+            if name == "generate" and method not in (
+                "float32",
+                "stock",
+                "autocast",
+                *workloads.STORED,
+            ):
                 continue  # the others differ only in training
             if name == "generate":
                 exported = next_token(wrapper, options.gpu)

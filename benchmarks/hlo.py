@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.\-]+) .*\{\n((?:.+\n)*?)\}", re.MULTILINE)
 _INSTRUCTION = re.compile(
@@ -57,3 +57,9 @@ def _bytes_of(shape: str) -> int:
         for kind, bits, lengths in _ARRAY.findall(shape)
         if bits != "8" or "," in lengths  # a vector of bytes is the workspace of cuDNN or cuBLAS
     )
+
+
+def bytes_held(memory: Any) -> int:
+    """All that a compiled program needs, from its memory statistics."""
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    return int(held - memory.alias_size_in_bytes)

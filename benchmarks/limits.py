@@ -11,6 +11,7 @@ class Count(NamedTuple):
     kernels: int
     waits: int
     memory: int | None  # in temporary buffers, if the step is one program
+    total: int | None = None  # with its weights, state and batch
 
 
 class Limit(NamedTuple):
@@ -22,6 +23,7 @@ class Limit(NamedTuple):
     bytes: float | None = None
     kernels: float | None = None
     memory: float | None = None
+    total: float | None = None
 
 
 MORE_BYTES_ON_OTHER_CARDS = 0.05  # over stock. Float32's bytes are a limit on every card.
@@ -34,6 +36,8 @@ LIMITS = (
     Limit("lora", "autocast", "float32", 1.00),
     Limit("lora", "autocast", "stock", memory=1.12),
     Limit("generate", "autocast", "float32", 1.00, 1.10),
+    Limit("lora", "autocast-float16", "float16", 1.20, total=1.10),
+    Limit("generate", "autocast-float16", "float16", 1.20, total=1.10),
     Limit("residual-plain-fit", "autocast", "float32", 1.00, 1.00),
     Limit("residual-plain-tape", "autocast", "float32", 1.00, 1.00),
     Limit("transformer-plain-fit", "autocast", "float32", 1.00, 1.00),
@@ -52,7 +56,7 @@ def passed(model: str, card: str, counts: Mapping[str, Count]) -> list[str]:
             # Stock needs less memory on those cards, so there the limit is stock's own.
             memory = limit.memory and max(limit.memory, 1.01)
             limit = limit._replace(bytes=limit.bytes + MORE_BYTES_ON_OTHER_CARDS, memory=memory)
-        for field in ("bytes", "kernels", "memory"):
+        for field in ("bytes", "kernels", "memory", "total"):
             own, base = (getattr(counts[name], field) for name in (limit.method, limit.baseline))
             if (most := getattr(limit, field)) and own > most * base:
                 found.append(

@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras import layers
 
 import tf_mixed
-from benchmarks.llama import Llama
+from benchmarks.llama import Llama, RmsNorm
 from tf_mixed import finite
 from tf_mixed.optimizers import update
 
@@ -66,14 +66,15 @@ def gated(large: bool) -> Workload:
     return _language_model(Llama(128, 2, 1000), 8, 32)
 
 
-def decoder(large: bool) -> Workload:
-    if large:
-        return _language_model(Llama(2048, 4, 8000), 1, 256)
-    return _language_model(Llama(128, 2, 1000), 1, 64)
+def decoder(large: bool, quantized: str = "") -> Workload:
+    model = Llama(2048, 4, 8000) if large else Llama(128, 2, 1000)
+    if quantized:
+        model.quantize(quantized, filters=lambda layer: not isinstance(layer, RmsNorm))
+    return _language_model(model, 1, 256 if large else 64)
 
 
-def lora(large: bool) -> Workload:
-    model, x, y = decoder(large)
+def lora(large: bool, quantized: str = "") -> Workload:
+    model, x, y = decoder(large, quantized)
     model.enable_lora(8)
     return model, x, y
 
@@ -133,19 +134,29 @@ WRAPPERS: dict[str, Callable[[keras.Optimizer], keras.Optimizer]] = {
     "per-layer-16": lambda inner: tf_mixed.AdaptiveLossScaleOptimizer(inner, refresh_interval=16),
 }
 
+# Ways to store a large model's frozen weights: its policy, and how it is quantized. The first is
+# Keras's own plain policy. The others run under `autocast`.
+STORED = {
+    "float16": ("float16", ""),
+    "autocast-float16": ("float16", ""),
+    "autocast-bfloat16": ("bfloat16", ""),
+    "autocast-int8": ("float32", "int8"),
+    "autocast-int4": ("float32", "int4"),
+}
 
-def compiled(build: Callable[[], Workload], method: str, **how: Any) -> tuple[keras.Model, Any]:
+
+def compiled(build: Callable[..., Workload], method: str, **how: Any) -> tuple[keras.Model, Any]:
     """A model with Adam, and one batch for it."""
     keras.utils.set_random_seed(0)
     is_wide = method in ("float32", "autocast")
-    keras.mixed_precision.set_global_policy("float32" if is_wide else "mixed_float16")
-    model, x, y = build()
-    if method == "autocast":
+    policy, quantized = STORED.get(method, ("float32" if is_wide else "mixed_float16", ""))
+    keras.mixed_precision.set_global_policy(policy)
+    model, x, y = build(quantized) if quantized else build()
+    if method.startswith("autocast"):
         tf_mixed.autocast(model)
+    wrap = WRAPPERS["stock" if method == "float16" else "autocast" if method in STORED else method]
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(
-        WRAPPERS[method](keras.optimizers.Adam(1e-4)), loss, **{"jit_compile": True, **how}
-    )
+    model.compile(wrap(keras.optimizers.Adam(1e-4)), loss, **{"jit_compile": True, **how})
     return model, (tf.constant(x), tf.constant(y))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import internals, progress
-from tf_mixed.casting import marking, summary
+from tf_mixed.casting import marking, storage, summary, widening
 from tf_mixed.diagnosis import keeping, objectives, probe, product_check, samples
 from tf_mixed.errors import UserError
 
@@ -34,7 +35,9 @@ def autocast(
     rounding does harm to float32.
 
     Args:
-        model: A Keras model or layer under the `"float32"` policy, built or not.
+        model: A Keras model or layer under the `"float32"` policy, built or not, quantized or not.
+            Or a built one under `"float16"` or `"bfloat16"`. That computes in the same way from now
+            on. Its frozen weights stay in 16 bits, and the others become float32 as they train.
         sample: Data as for `fit`, with targets or without. It builds the model, which is then
             compared with float32 at once, on up to 256 examples.
         dtype: `"float16"` or `"bfloat16"`, by name or as TensorFlow's or NumPy's type. `"float32"`
@@ -47,23 +50,41 @@ def autocast(
     dtype = _dtype_name(dtype)
     if not isinstance(check, bool):
         raise TypeError(f"`check` must be True or False. Received: check={check!r}")
+    if not isinstance(keep_float32, str | type):
+        keep_float32 = list(keep_float32)
     is_tried = sample is not None and probe.has_call(model)
-    data = samples.read(model, sample) if is_tried else []
-    if first := is_tried and samples.first_batch(model, data):
-        probe.build(model, first.x)
-    if dtype != "float32":
-        _check_policies(model)
-    raw = [layer for layer in internals.all_layers(model) if internals.is_preprocessing(layer)]
-    kept = dict.fromkeys(raw, "it preprocesses")
-    kept |= dict.fromkeys(keeping.named(model, keep_float32), "it is in `keep_float32`")
-    with marking.undone(model, only_on_error=True), progress.shown("autocast"):
-        marking.set_dtype(model, dtype, kept, check)
+    with contextlib.ExitStack() as stack, progress.shown("autocast"):
+        mark = functools.partial(_mark, stack, model, dtype, keep_float32, check)
+        if is_tried and model.built and widening.narrow_layers(model):
+            mark()  # reading the sample may run the model, which in 16 bits could fail
+        data = samples.read(model, sample) if is_tried else []
+        if first := is_tried and samples.first_batch(model, data):
+            probe.build(model, first.x)
+        mark()
         if first and dtype == "float16" and (outcomes := samples.check(model, data, first)):
             warnings.warn(product_check.message(model, outcomes), stacklevel=2)
         if first:
             with probe.watching(model):  # for the summary
                 objectives.through_call(model, None)(first)
+    internals.retrace_users_of(model.weights)
     return model
+
+
+def _mark(
+    stack: contextlib.ExitStack, model: keras.Layer, dtype: str, keep_float32: Any, check: bool
+) -> None:
+    """If `stack` ends with an error, it takes all of this back."""
+    kept = dict.fromkeys(internals.preprocessing_layers(model), "it preprocesses")
+    kept |= dict.fromkeys(keeping.named(model, keep_float32), "it is in `keep_float32`")
+    stack.enter_context(widening.undone(model, only_on_error=True))
+    stack.enter_context(marking.undone(model, only_on_error=True))
+    if dtype != "float32":
+        _check_policies(model)
+        widening.widen(model)
+    has_frozen = any(not weight.trainable for weight in storage.stored_weights(model))
+    if has_frozen and storage.is_cheap_to_promote(model):
+        storage.promote_trained(model)
+    marking.set_dtype(model, dtype, kept, check)
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -77,10 +98,10 @@ def _dtype_name(dtype: Any) -> str:
 
 def _check_policies(model: keras.Layer) -> None:
     for layer in internals.all_layers(model):
-        if layer.compute_dtype in ("float16", "bfloat16"):
+        if layer.compute_dtype in storage.DTYPES and layer.variable_dtype not in storage.DTYPES:
             raise UserError(
-                f"`autocast` takes a float32 model, and '{layer.name}' has the policy "
-                f"{layer.dtype_policy.name!r}. Build the model without "
+                f"`autocast` takes no mixed policy, and '{layer.name}' has the policy "
+                f"{internals.own_policy(layer).name!r}. Build the model without "
                 "`keras.mixed_precision.set_global_policy`, and load the same weights into it."
             )
 

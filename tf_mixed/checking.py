@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_mixed import floats, internals, progress
-from tf_mixed.casting import marking
+from tf_mixed.casting import handling, marking, storage
 from tf_mixed.diagnosis import batches, objectives, probe, product_check, product_search
 from tf_mixed.diagnosis.batches import Batch
 from tf_mixed.diagnosis.objectives import Objective, Term
@@ -64,7 +64,7 @@ class Schedule:
         steps, dues, given_up, of_ranks = zip(*gather(own), strict=True)
         self.steps, self.due, self._has_given_up = max(steps), min(dues), any(given_up)
         others = {pair for pairs in of_ranks for pair in pairs} - set(kept)
-        marking.keep_in_float32([marking.Product(layers[i], number) for i, number in others])
+        marking.keep_in_float32([handling.Product(layers[i], number) for i, number in others])
         self.checker.gather = gather
 
     def check_if_due(self, objective: Callable[[], Objective], batch: Batch, infers: bool) -> None:
@@ -145,6 +145,7 @@ def autocast_check(model: keras.Layer, compute_loss: Callable[..., Any], *data: 
     if not schedule.steps:
         schedule.begin_run(WORLD[-1])
     if schedule.steps >= schedule.due:
+        storage.promote_trained(model)
         batch = Batch(keras.tree.map_structure(batches.as_tensor_if_array, data))
         schedule.check_if_due(lambda: objective, batch, infers=False)
     schedule.steps += 1

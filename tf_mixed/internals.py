@@ -20,9 +20,13 @@ from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import keras
+import keras.src.ops
 import tensorflow as tf
 from keras.src.backend.common import stateless_scope
+from keras.src.models import functional
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.compiler.xla import xla_data_pb2
+from tensorflow.core.function.polymorphism import function_cache
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import (
@@ -96,12 +100,30 @@ def marks_for_xla(graph: tf.Graph | None) -> bool:
 
 def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
     """Makes XLA compute `tensor` once and keep it, rather than anew in each consumer."""
-    return gen_xla_ops.xla_optimization_barrier([tensor])[0] if in_xla() else tensor
+    return shared_barrier([tensor])[0]
+
+
+def shared_barrier(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    """XLA computes all of them before it uses any, and takes each for a new tensor."""
+    return gen_xla_ops.xla_optimization_barrier(list(tensors)) if in_xla() else tensors
 
 
 def without_mantissa(tensor: tf.Tensor) -> tf.Tensor:
     """Each float32 rounded to the nearest power of two, by one op that only XLA has."""
     return gen_xla_ops.xla_reduce_precision(tensor, exponent_bits=8, mantissa_bits=0)
+
+
+def dot_with_float32_result(
+    first: tf.Tensor, second: tf.Tensor, summed: Sequence[list[int]], batch: Sequence[list[int]]
+) -> tf.Tensor:
+    """An op that only XLA has. The result has the batch axes, and then the others in order."""
+    axes = xla_data_pb2.DotDimensionNumbers(
+        lhs_contracting_dimensions=summed[0],
+        rhs_contracting_dimensions=summed[1],
+        lhs_batch_dimensions=batch[0],
+        rhs_batch_dimensions=batch[1],
+    )
+    return gen_xla_ops.xla_dot_v2(first, second, axes.SerializeToString(), "", tf.float32)
 
 
 def without_retracing() -> contextlib.AbstractContextManager[None]:
@@ -118,6 +140,10 @@ def without_retracing() -> contextlib.AbstractContextManager[None]:
 def is_recorded(tensors: Sequence[tf.Tensor]) -> bool:
     """Whether an open gradient tape would record an op on any of these tensors."""
     return bool(record.should_record_backprop(list(tensors)))
+
+
+def has_open_tape() -> bool:
+    return bool(record.could_possibly_record())
 
 
 def not_recorded() -> contextlib.AbstractContextManager[None]:
@@ -413,6 +439,74 @@ def _key_traces() -> None:
     function_context.make_function_context = with_keys
 
 
+# The attributes of a variable's handle, and that of a trace. Dates count the changes.
+_CHANGED, _IS_REPLACED, _TRACED = "_tf_mixed_changed", "_tf_mixed_replaced", "_tf_mixed_traced"
+_latest_change = [0]
+
+
+def retrace_users_of(variables: Sequence[keras.Variable]) -> None:
+    """Has each `tf.function` that reads one of them be traced anew when it is next called."""
+    _note_change(variables, _CHANGED, _latest_change[0] + 1)
+
+
+def set_replaced(variable: keras.Variable, is_replaced: bool) -> None:
+    """No trace is called again that reads the TensorFlow variable which is behind it now."""
+    _note_change([variable], _IS_REPLACED, is_replaced)
+
+
+def _note_change(variables: Sequence[keras.Variable], name: str, value: int) -> None:
+    _drop_stale_traces()
+    for handle in (h for variable in variables for h in _handles(variable_behind(variable))):
+        setattr(handle, name, value)
+    _latest_change[0] += 1
+
+
+def _handles(variable: tf.Variable) -> list[tf.Tensor]:
+    with tf.init_scope():
+        return [copy.handle for copy in getattr(variable, "values", [variable])]
+
+
+@functools.cache
+def _drop_stale_traces() -> None:
+    lookup, add = function_cache.FunctionCache.lookup, function_cache.FunctionCache.add
+
+    def add_with_date(cache: Any, trace: Any, context: Any = None) -> None:
+        vars(trace)[_TRACED] = (_latest_change[0], None)
+        add(cache, trace, context)
+
+    def lookup_fresh(*args: Any, **kwargs: Any) -> Any:
+        if (trace := lookup(*args, **kwargs)) is None:
+            return None
+        traced, checked = vars(trace).get(_TRACED, (0, None))
+        if checked != _latest_change[0]:
+            for handle in trace.graph.external_captures:
+                if getattr(handle, _CHANGED, 0) > traced or getattr(handle, _IS_REPLACED, False):
+                    return None
+            vars(trace)[_TRACED] = (traced, _latest_change[0])
+        return trace
+
+    function_cache.FunctionCache.lookup = lookup_fresh
+    function_cache.FunctionCache.add = add_with_date
+
+
+def variable_behind(variable: keras.Variable) -> tf.Variable:
+    """TensorFlow's variable, whatever scope is open."""
+    return variable._value
+
+
+def widen_variable(variable: keras.Variable) -> None:
+    """Gives it a float32 variable of TensorFlow's in place of its own, even during a trace."""
+    old = variable_behind(variable)
+    set_replaced(variable, True)
+    if graph := function_graph():  # the trace may have read it, and will still run once
+        graph.add_to_collection("tf_mixed_replaced", old)
+    strategy = None if tf.distribute.has_strategy() else getattr(old, "distribute_strategy", None)
+    scope = strategy.scope() if strategy else contextlib.nullcontext()
+    with tf.init_scope(), not_recorded(), without_retracing(), scope:
+        variable._dtype = "float32"
+        variable._initialize(tf.cast(getattr(old, "values", [old])[0], tf.float32))
+
+
 # These call the trace that a `tf.function` has just chosen, or the gradient of a function.
 _CALLERS_OF_TRACES = frozenset(
     {"call_function", "_call", "_backward_function_wrapper", "_rewrite_forward_and_call_backward"}
@@ -688,6 +782,85 @@ def on_epoch_logs(
         vars(model)["_get_metrics_result_or_logs"] = lambda logs: edit(logs, original)
 
 
+def own_policy(layer: keras.Layer) -> keras.DTypePolicy:
+    """Its policy, also where that is one entry of a map."""
+    policy = layer.dtype_policy
+    if not isinstance(policy, keras.dtype_policies.DTypePolicyMap):
+        return policy
+    return policy[layer.path] if layer.path else policy.default_policy
+
+
+def set_own_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
+    """Unlike Keras's setter, it changes no map that other layers share, and quantizes nothing."""
+    vars(layer)["_dtype_policy"] = policy
+
+
+def attributes_with_dtypes(model: keras.Layer) -> list[dict[str, Any]]:
+    """Those of its layers, and of the ops and symbolic tensors of its functional models."""
+    items: dict[int, Any] = {id(layer): layer for layer in all_layers(model)}
+    for graph in [x for x in items.values() if isinstance(x, keras.Function)]:
+        for node in (node for nodes in graph._nodes_by_depth.values() for node in nodes):
+            items |= {id(item): item for item in (node.operation, *node.outputs)}
+    ops = [x for x in items.values() if not isinstance(x, keras.Layer | keras.KerasTensor)]
+    configs = [op._auto_config.config for op in ops if hasattr(op._auto_config, "config")]
+    return [*map(vars, items.values()), *configs]
+
+
+def kernel_under_adapter(layer: keras.Layer) -> keras.Variable | None:
+    """The kernel without its adapter, if the layer has LoRA."""
+    return vars(layer).get("_kernel") if vars(layer).get("lora_enabled") else None
+
+
+def adapter_settings(layer: keras.Layer) -> tuple[int, float] | None:
+    """The arguments of `enable_lora`, if the layer has LoRA."""
+    return (layer.lora_rank, layer.lora_alpha) if vars(layer).get("lora_enabled") else None
+
+
+def rounds_inputs_of_logits(layer: keras.Layer) -> bool:
+    """Whether it is a reversible embedding that, being quantized, passes no true gradient on."""
+    return bool(vars(layer).get("inputs_quantizer")) and hasattr(layer, "tie_weights")
+
+
+_Context = Callable[[], contextlib.AbstractContextManager[None]]
+_GRADIENT_CONTEXT = contextvars.ContextVar[Callable[[], _Context] | None]("context", default=None)
+
+
+def keras_gradients_under(
+    choose: Callable[[], _Context] | None,
+) -> contextlib.AbstractContextManager[None]:
+    """Calls `choose` after each forward pass for which Keras's own code defines a gradient.
+
+    That gradient then runs under the context that was chosen.
+    """
+    _wrap_custom_gradient()
+    return scopes.assigned(_GRADIENT_CONTEXT, choose)
+
+
+@functools.cache
+def _wrap_custom_gradient() -> None:
+    original = keras.src.ops.custom_gradient
+
+    @tf.autograph.experimental.do_not_convert
+    def custom_gradient(function: Callable[..., Any]) -> Any:
+        if (choose := _GRADIENT_CONTEXT.get()) is None:
+            return original(function)
+
+        @tf.autograph.experimental.do_not_convert
+        def forward(*args: Any) -> Any:
+            result, backward = function(*args)
+            context = choose()
+
+            def gradient(*upstream: Any) -> Any:
+                with context():
+                    return backward(*upstream)
+
+            return result, gradient
+
+        return original(forward)
+
+    keras.src.ops.custom_gradient = custom_gradient
+
+
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
     """`model` and the layers in it at any depth, each once, parents first."""
     return list(model._flatten_layers())
@@ -698,9 +871,33 @@ def is_keras_layer(layer: keras.Layer) -> bool:
     return type(layer).__module__.startswith("keras.src.layers")
 
 
-def is_preprocessing(layer: keras.Layer) -> bool:
+def _is_preprocessing(layer: keras.Layer) -> bool:
     """Whether it is one of Keras's layers that see data before that is normalized."""
     return type(layer).__module__.startswith("keras.src.layers.preprocessing")
+
+
+def preprocessor_of(model: keras.Layer) -> keras.Layer | None:
+    """That of a task of KerasHub, whose `fit` passes all data through `preprocess_samples`."""
+    return getattr(model, "preprocessor", None) if hasattr(model, "preprocess_samples") else None
+
+
+def preprocessing_layers(model: keras.Layer) -> list[keras.Layer]:
+    layers = all_layers(model)
+    of_tasks = [found for x in layers if isinstance(found := preprocessor_of(x), keras.Layer)]
+    return [
+        *filter(_is_preprocessing, layers),
+        *(x for layer in of_tasks for x in all_layers(layer)),
+    ]
+
+
+def method_that_runs(layer: keras.Layer) -> str:
+    return "quantized_call" if layer.quantization_mode else "call"
+
+
+def has_own_constructor(model: keras.Layer) -> bool:
+    """Whether it is a functional model that makes its own graph, as KerasHub's do."""
+    is_functional = isinstance(model, functional.Functional)
+    return is_functional and not functional.functional_like_constructor(type(model))
 
 
 def has_own_from_config(layer: keras.Layer) -> bool:

@@ -54,6 +54,10 @@ def handled_by(handler: Handler, key: Hashable) -> Iterator[None]:
         yield
 
 
+def undiverted() -> contextlib.AbstractContextManager[None]:
+    return scopes.assigned(_HANDLER, None)
+
+
 def divert_op(op: tf.Operation) -> tf.Tensor | None:
     """The handler's result, if `op` is a float32 product that was made without its function."""
     if (handler := _HANDLER.get()) is None or op.type not in PRODUCTS:

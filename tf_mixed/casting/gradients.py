@@ -32,6 +32,11 @@ class Rule(NamedTuple):
 
 
 _RULES: dict[str, Rule] = {}
+_LOST_GRADIENT = (
+    "TensorFlow has dropped the gradient of a float16 product of tf_mixed's `autocast`. If the "
+    "model was loaded from an export, `import tf_mixed` first. Otherwise, turn `autocast` off "
+    'for this derivative, with `dtype="float32"`.'
+)
 
 
 def register(rule: Rule) -> Rule:
@@ -66,12 +71,16 @@ def attach(
     return result
 
 
-def without_gradient(result: tf.Tensor, inputs: Sequence[tf.Tensor], message: str) -> tf.Tensor:
-    """`result`, such that differentiating it with respect to any of `inputs` raises an error."""
+def without_gradient(result: tf.Tensor, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    """`result`, such that differentiating it with respect to any of `inputs` raises an error.
+
+    If TensorFlow dropped a product's gradient, it would use those of its ops, which underflow.
+    """
     if tf.executing_eagerly():
         return result
     # A tape ignores an op that it cannot trace back to a watched tensor, so tie it to the inputs.
-    return tf.raw_ops.PreventGradient(input=tf.identity_n([result, *inputs])[0], message=message)
+    tied = tf.identity_n([result, *inputs])[0]
+    return tf.raw_ops.PreventGradient(input=tied, message=_LOST_GRADIENT)
 
 
 def settings_of(op: tf.Operation, rule: Rule) -> Any:

@@ -39,10 +39,16 @@ class Operand(NamedTuple):
 
 
 def narrowed(
-    wide: tf.Tensor, scale_axes: Sequence[int], log2_bound: float, is_gradient: bool = False
+    wide: tf.Tensor,
+    scale_axes: Sequence[int],
+    log2_bound: float,
+    is_gradient: bool = False,
+    room: tf.Tensor | None = None,
 ) -> Operand:
+    """`room` is a power of two, by which the norms stay further below the bound."""
     norm, product = recompute.OF_GRADIENT if is_gradient else recompute.OF_FORWARD
     inverse_scale = _inverse_scale(wide, norm, scale_axes, log2_bound)
+    inverse_scale = inverse_scale if room is None else inverse_scale * room
     narrow = _to_float16(recompute.copy_for(product, wide), inverse_scale)
     return Operand(narrow, inverse_scale, scale_axes, log2_bound)
 

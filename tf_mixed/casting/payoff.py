@@ -56,12 +56,23 @@ def ignored() -> Iterator[None]:
         yield
 
 
-def reason_for_float32(call: Call, is_fused: bool, size: ModelSize) -> str:
-    """A CPU gains nothing anywhere. It is for trying float16 out, unless a large model predicts."""
-    is_training = internals.is_recorded(call.operands)
+def reason_for_float32(
+    call: Call,
+    is_fused: bool,
+    size: ModelSize,
+    is_stored_narrow: bool = False,
+    is_gradient: bool = False,
+) -> str:
+    """A CPU gains nothing anywhere. It is for trying float16 out, unless a large model predicts.
+
+    `is_stored_narrow` says that the weight has the narrow type already.
+    """
+    is_training = is_gradient or internals.is_recorded(call.operands)
     if _IS_IGNORED.get() or (finite.on_cpu() and (is_training or not size.is_large())):
         return ""
     if (axes := labelling.of(call)) is None:
+        return ""
+    if is_stored_narrow and not finite.on_cpu():  # widening the weight is what would cost
         return ""
     uses = [_uses(call, axes, i) for i in (0, 1)]
     if is_fused:

@@ -10,9 +10,18 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_mixed import internals
+from tf_mixed import floats, internals
 from tf_mixed.backward import linearity
-from tf_mixed.casting import calls, clusters, gradients, operands, recompute, remembered, slices
+from tf_mixed.casting import (
+    calls,
+    clusters,
+    gradients,
+    operands,
+    recompute,
+    remembered,
+    slices,
+    stored_products,
+)
 from tf_mixed.casting.operands import Operand
 from tf_mixed.graph import axes as labelling
 from tf_mixed.graph import walk
@@ -24,11 +33,6 @@ from tf_mixed.graph.call import Call
 FEWEST_TERMS = 4
 _MOST_AXES = 5  # with more, TensorFlow's own kernels may refuse to broadcast the scales
 _DEPTHWISE_GRADIENT = "DepthwiseConv2dNativeBackpropFilter"
-_LOST_GRADIENT = (
-    "TensorFlow has dropped the gradient of a float16 product of tf_mixed's `autocast`. If the "
-    "model was loaded from an export, `import tf_mixed` first. Otherwise, turn `autocast` off "
-    'for this derivative, with `dtype="float32"`.'
-)
 
 
 class Reusable(NamedTuple):
@@ -111,9 +115,7 @@ def multiply(
             else:  # bfloat16 has float32's range
                 product = calls.run(call, [tf.cast(operand, dtype) for operand in call.operands])
                 result = tf.cast(product, tf.float32)
-            # If TensorFlow dropped our gradient, it would use those of the ops above, which
-            # underflow silently. Have it raise instead.
-            result = gradients.without_gradient(result, call.operands, _LOST_GRADIENT)
+            result = gradients.without_gradient(result, call.operands)
         settings = {
             "dtype": dtype.name,
             "op": call.op_type,
@@ -219,7 +221,7 @@ def _product(call: Call, axes: Axes, pair: Sequence[Operand]) -> tuple[tf.Tensor
 
 def _call_in(settings: dict[str, Any], tensors: Sequence[tf.Tensor]) -> Call:
     count = len(tensors) - 2 * len(settings["operands"])
-    return Call(settings["op"], list(tensors[:count]), settings["attributes"])
+    return Call(settings["op"], list(map(floats.widened, tensors[:count])), settings["attributes"])
 
 
 def _gradients_in_float32(
@@ -249,9 +251,14 @@ def _gradients(
         return _gradients_in_float32(settings, tensors, upstream)
 
 
+def _settings_of(op: tf.Operation) -> Any:
+    """A product with a stored weight is rebuilt as a plain one, with that weight widened."""
+    return gradients.settings_of(op, _RULE) or gradients.settings_of(op, stored_products.RULE)
+
+
 def _vectorized(op: tf.Operation, vectorize: Callable[..., Any]) -> Any:
     """TensorFlow vectorizes the float32 product, and `multiply` runs the product that results."""
-    if (settings := gradients.settings_of(op, _RULE)) is None:
+    if (settings := _settings_of(op)) is None:
         return None
     with all_in(tf.as_dtype(settings["dtype"])):
         return vectorize(lambda result, *tensors: calls.run(_call_in(settings, tensors)))
@@ -262,7 +269,7 @@ def _copied(op: tf.Operation) -> tf.Tensor | None:
 
     A tape would take the copy of an annotated op for a plain one, so that product is made anew.
     """
-    if (settings := gradients.settings_of(op, _RULE)) is None:
+    if (settings := _settings_of(op)) is None:
         return calls.divert_op(op)
     return multiply(tf.as_dtype(settings["dtype"]), _call_in(settings, op.inputs[1:]))
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import math
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, NamedTuple, final
 
 import tensorflow as tf
@@ -23,7 +23,7 @@ from tf_mixed.graph import walk
 from tf_mixed.graph.axes import Axes
 from tf_mixed.graph.call import Call
 from tf_mixed.rules import operand_scales
-from tf_mixed.rules.operand_scales import GRADIENT, MAX_PRODUCTS, Observation, Product
+from tf_mixed.rules.operand_scales import FIRST, GRADIENT, MAX_PRODUCTS, Observation, Product
 
 # The largest slice of an operand gets a norm of one to two times its target. The targets of a
 # product multiply to 2**10.5, so its operands can grow 10 to 40 times before it is unsound.
@@ -50,6 +50,8 @@ class _Entry(NamedTuple):
     result: tf.Tensor
     is_bounded: bool  # by the norms of two slices
     forward_products: int  # how many had been traced before it
+    # With a stored weight, `pair` lacks that. These axes then cut the product into slices.
+    result_axes: Sequence[int] | None = None
 
     @property
     def is_backward(self) -> bool:
@@ -99,9 +101,8 @@ class Ledger:
 
     def forward(self, number: int, call: Call, axes: Axes) -> tuple[tf.Tensor, tf.Tensor] | None:
         """The float16 product and its float32 result, unless it must be measured."""
-        is_declined = self.updates or number >= MAX_PRODUCTS or number in self.measured
         # A depthwise filter has a slice for each channel, and those often lie far apart.
-        if is_declined or "Depthwise" in call.op_type or not clusters.will_be_fused():
+        if self._declines(number) or "Depthwise" in call.op_type:
             return None
         is_weight = list(map(slices.is_weight, call.operands))
         pair = []
@@ -127,13 +128,48 @@ class Ledger:
             for o, wide in zip(entry.pair, originals, strict=True)
             if wide is call.operands[1 - index]
         ]
-        earlier = [o.wide for o in self._operands.values() if o.slot == (GRADIENT, number)]
-        if not saved or any(wide is not upstream for wide in (call.operands[index], *earlier)):
+        if not saved or call.operands[index] is not upstream or self._has_other(number, upstream):
             return None
         target = _BOTH_TARGETS / max(operand.target for operand in entry.pair)
         pair = [self._narrowed(upstream, result_axes, target, (GRADIENT, number)), saved[0]]
         product, entry = self._multiply(number, call, axes, pair[:: -1 if index else 1], pair)
         return product, entry.result
+
+    def times_stored(
+        self,
+        number: int,
+        call: Call,
+        axes: Axes,
+        run: Callable[[Call, Sequence[tf.Tensor]], tf.Tensor],
+        factor: tf.Tensor | None,
+        is_gradient: bool,
+    ) -> tf.Tensor | None:
+        """The float32 result for data and a float16 weight, times `factor`, unless it is declined.
+
+        The weight has no scale, and is read only by the product. So the result is judged instead.
+        """
+        data, weight = call.operands
+        if self._declines(number) or (is_gradient and self._has_other(number, data)):
+            return None
+        slot = (GRADIENT if is_gradient else FIRST, number)
+        operand = self._narrowed(data, axes.kept(0), _BOTH_TARGETS / _WEIGHT_TARGET, slot)
+        product = run(call, [operand.narrow, weight])
+        inverse_scale = operand.inverse_scale if factor is None else operand.inverse_scale * factor
+        result = recompute.unscaled(product, inverse_scale)
+        terms, result_axes = norms.count(weight, axes.summed(1)), axes.in_result([axes.kept(0)])
+        self._entries.append(
+            _Entry(number, [operand], terms, product, result, True, self._count, result_axes)
+        )
+        return result
+
+    def _declines(self, number: int) -> bool:
+        is_measured = number >= MAX_PRODUCTS or number in self.measured
+        return bool(self.updates) or is_measured or not clusters.will_be_fused()
+
+    def _has_other(self, number: int, upstream: tf.Tensor) -> bool:
+        """Whether the product has had another gradient. It has a scale for only one."""
+        earlier = self._operands.get((GRADIENT, number))
+        return earlier is not None and earlier.wide is not upstream
 
     def _narrowed(
         self, wide: tf.Tensor, slice_axes: Sequence[int], target: float, slot: tuple[int, int]
@@ -190,23 +226,39 @@ class Ledger:
         operands = list({o.slot: o for entry in entries for o in entry.pair}.values())
         position = {operand.slot: i for i, operand in enumerate(operands)}
         self._by_origin = {k: o for k, o in self._by_origin.items() if o.slot in position}
-        peaks = iter(self._peaks([entry for entry in entries if not entry.is_bounded]))
+        stored = [entry for entry in entries if entry.result_axes is not None]
+        fields = norms.of_slices(
+            [(o.narrow, o.slice_axes) for o in operands]
+            + [(entry.product, entry.result_axes or ()) for entry in stored]
+        )
+        measured = operand_scales.Operands(
+            *(field[: len(operands)] if stored else field for field in fields),
+            tf.gather(self._scales[1], [_place_of(o.slot) for o in operands]),
+            tf.constant([operand.target for operand in operands]),
+        )
+        unbounded = [entry for entry in entries if not entry.is_bounded]
+        peaks = dict(zip(map(id, unbounded), self._peaks(unbounded), strict=True))
+        seconds = {id(entry): len(operands) + i for i, entry in enumerate(stored)}
+        if stored:
+            measured, found = operand_scales.with_stored_weights(
+                measured,
+                [position[entry.pair[0].slot] for entry in stored],
+                [field[len(operands) :] for field in fields],
+                tf.stack([entry.terms for entry in stored]),
+            )
+            peaks |= dict(zip(map(id, stored), tf.unstack(found), strict=True))
         products = [
             Product(
                 number=entry.number,
                 first=position[entry.pair[0].slot],
-                second=position[entry.pair[1].slot],
+                second=seconds.get(id(entry)) or position[entry.pair[1].slot],
                 terms=entry.terms,
                 is_backward=entry.is_backward,
-                peak=None if entry.is_bounded else next(peaks),
+                peak=peaks.get(id(entry)),
                 needs_every_slice=entry.forward_products < self._count,
             )
             for entry in entries
         ]
-        fields = norms.of_slices([(o.narrow, o.slice_axes) for o in operands])
-        fields.append(tf.gather(self._scales[1], [_place_of(o.slot) for o in operands]))
-        fields.append(tf.constant([operand.target for operand in operands]))
-        measured = operand_scales.Operands(*fields)
         other = self._smallest_other_gradient(gradients, variables)
         observation = operand_scales.observe(measured, list(position), products, other)
         return [reuse.bias_gradient(g, self.copy_of) for g in gradients], observation

@@ -24,7 +24,8 @@ from tf_mixed.graph.call import Call
 _LOG2_DATA_BOUND = 4.0
 # What a layer may do to its variables before a product, as for LoRA or a reshaped kernel.
 _WEIGHT_OPS = frozenset(
-    "AddV2 Cast ExpandDims Identity MatMul Mul RealDiv Reshape Squeeze Transpose".split()
+    """AddV2 Cast ExpandDims Identity MatMul Mul RealDiv Reshape Squeeze StopGradient
+    Transpose""".split()
 )
 _WEIGHT_SHAPES = contextvars.ContextVar[Sequence[Any] | None]("weight_shapes", default=None)
 

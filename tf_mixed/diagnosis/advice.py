@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import keras
 
 from tf_mixed import internals
-from tf_mixed.casting import marking
+from tf_mixed.casting import handling, marking, storage, widening
 from tf_mixed.diagnosis import probe, product_check
 from tf_mixed.diagnosis.findings import Finding
 from tf_mixed.diagnosis.measure import FIRST_SCALE, Measurements
@@ -35,6 +35,7 @@ def verdict(
     overflow: str | None,
     remedy: Float32Advice,
     rounding: Sequence[Outcome],
+    why_autocast: str,
 ) -> tuple[str, str, list[Finding]]:
     """The optimizer that the model needs, the reasons, and the findings behind them."""
     if not measured.reference_is_finite:
@@ -52,7 +53,7 @@ def verdict(
         for product, op in outcome.products.items()
     ]
     if marking.is_on(model):
-        return _DYNAMIC, _about_autocast(model, layers, rounding), culprits
+        return _DYNAMIC, _about_autocast(model, layers, rounding, why_autocast), culprits
     if remedy.findings or remedy.float32_layers:
         text = " ".join([_about_faults(remedy, overflow), *_about_rounding(model, rounding)])
         return _ADAPTIVE, text, list(dict.fromkeys([*remedy.findings, *culprits]))
@@ -89,13 +90,27 @@ def _about_rounding(model: keras.Model, rounding: Sequence[Outcome]) -> list[str
     return [*sentences, *[text for o in rounding if (text := product_check.about_tf32(o))][:1]]
 
 
+def why_only_autocast(model: keras.Model) -> str:
+    """Why a model that is not under `autocast` must be judged as if it were. Mostly nothing."""
+    if marking.is_on(model):
+        return ""
+    if widening.narrow_layers(model) or storage.stored_weights(model):
+        return "The weights have 16 bits, and under Keras's own policy so has every sum and update."
+    has_int8 = any(layer.quantization_mode == "int8" for layer in internals.all_layers(model))
+    return "Keras cannot run int8 layers under `mixed_float16`." if has_int8 else ""
+
+
 def _about_autocast(
-    model: keras.Model, layers: Sequence[LayerReport], rounding: Sequence[Outcome]
+    model: keras.Model, layers: Sequence[LayerReport], rounding: Sequence[Outcome], reason: str
 ) -> str:
     error, path = _worst(layers, "no_scaling")
     text = "The model runs under `autocast`, and so needs no loss scale."
+    if reason:
+        text = f"{reason} Use `tf_mixed.autocast(model)`, as this diagnosis did."
     if rounding:
         return " ".join([text, *_about_rounding(model, rounding)])
+    if not path:
+        return f"{text} Its outputs are float32's, and it has no gradient to compare."
     if error <= _TOLERATED_ERROR:
         return f"{text} Its gradients are within {error:.1%} of float32's."
     if error == math.inf:
@@ -172,6 +187,13 @@ def warnings_for(
     model: keras.Model, measured: Measurements, paths: dict[keras.Layer, str]
 ) -> list[str]:
     found = list(measured.notices)
+    if count := sum(weight.trainable for weight in storage.stored_weights(model)):
+        found.append(
+            f"The gradients of {count} trainable 16-bit weights were left out, since they need a "
+            "float32 copy of the model. Freeze them, or enable LoRA, as you will for training."
+        )
+    rounding = filter(internals.rounds_inputs_of_logits, measured.reference)
+    found += map(handling.lost_gradient_message, rounding)
     if measured.distorted is not None:
         order = [*(layer for layer in measured.reference if layer is not model), None]
         following = (

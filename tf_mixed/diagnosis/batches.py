@@ -68,15 +68,30 @@ def of_step(data: Any) -> Batch:
 
 def as_arrays(data: Any) -> Any:
     """With NumPy's arrays in place of others, such as pandas's. Nothing is read from a disk yet."""
+    if isinstance(data, list) and data and all(isinstance(item, str) for item in data):
+        return np.array(data, object)
+    if type(data) in (tuple, list):
+        return type(data)(map(as_arrays, data))
+    if type(data) is dict:
+        return {key: as_arrays(value) for key, value in data.items()}
     is_foreign = lambda item: hasattr(item, "to_numpy") or hasattr(item, "detach")  # noqa: E731
     return keras.tree.map_structure(lambda a: np.asarray(a) if is_foreign(a) else a, data)
 
 
 def checked(model: keras.Layer, batch: Batch) -> Batch:
-    """As tensors, if it fits the model's inputs."""
+    """As tensors, and through the model's preprocessor, if that fits the model's inputs."""
     batch = Batch(*keras.tree.map_structure(_tensor, tuple(batch)))
+    if internals.preprocessor_of(model) is not None and not _is_preprocessed(model, batch.x):
+        parts = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(*batch))
+        batch = Batch(*keras.tree.map_structure(_tensor, parts))
     _check_shapes(model, batch.x)
     return batch
+
+
+def _is_preprocessed(model: keras.Layer, x: Any) -> bool:
+    """Whether it has just the keys that the model takes, such as ids and a mask."""
+    inputs = internals.input_structure(model)
+    return isinstance(x, dict) and isinstance(inputs, dict) and x.keys() == inputs.keys()
 
 
 def _arrays_in(batch: Batch) -> list[Any]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
 import keras
 
 from tf_mixed import floats, progress
+from tf_mixed.casting import storage, widening
 from tf_mixed.diagnosis import (
     advice,
     batches,
@@ -40,8 +42,9 @@ def diagnose(
 
     Args:
         model: A float32 or mixed-precision model. A float32 one is judged as if it were built
-            under the `"mixed_float16"` policy, unless it runs under `autocast`. One that has no
-            `call` runs through its `train_step`, and must be compiled.
+            under the `"mixed_float16"` policy, unless it runs under `autocast`. One with int8 or
+            16-bit weights is judged under `autocast`. One that has no `call` runs through its
+            `train_step`, and must be compiled.
         x: Inputs, as for `fit`: arrays, a batched `tf.data.Dataset` or a `PyDataset`.
         y: Targets, unless `x` is a dataset.
         loss: A loss to use in place of the one that the model was compiled with, or a list or
@@ -49,11 +52,19 @@ def diagnose(
         batch_size: For arrays. Use the size that you train with, since gradients depend on it.
         steps: How many batches to run at most.
     """
-    with progress.shown("diagnose"):
-        return _report(model, batches.first_batches(model, x, y, batch_size, steps), loss)
+    with progress.shown("diagnose"), contextlib.ExitStack() as stack:
+        data = batches.first_batches(model, x, y, batch_size, steps)
+        if reason := advice.why_only_autocast(model):
+            probe.build(model, data[0].x)
+            stack.enter_context(product_check.as_under_autocast(model))
+        stack.enter_context(widening.undone(model))
+        if storage.is_cheap_to_promote(model):
+            storage.promote_trained(model)
+        return _report(model, data, loss, reason)
 
 
-def _report(model: keras.Model, data: list[Batch], loss: Any) -> Report:
+def _report(model: keras.Model, data: list[Batch], loss: Any, reason: str) -> Report:
+    """`reason` says why the model is under `autocast`, unless the user has put it there."""
     objective, guess = _objective(model, loss, data[0])
     half = measure.float16_policies(model)
     progress.stage("trying layers in float32")
@@ -71,7 +82,7 @@ def _report(model: keras.Model, data: list[Batch], loss: Any) -> Report:
     hidden = (f.layer for f in advised.findings if f.kind == "overflow" and not f.backward)
     overflow = overflow or next((x.name for p in hidden for x in paths if paths[x] == p), None)
     optimizer, verdict, findings = advice.verdict(
-        model, rows, measured, overflow, advised, rounding
+        model, rows, measured, overflow, advised, rounding, reason
     )
     harmed = [paths[product.layer] for outcome in rounding for product in outcome.products]
     float32_layers = list(dict.fromkeys([*advised.float32_layers, *harmed]))
@@ -87,14 +98,8 @@ def _report(model: keras.Model, data: list[Batch], loss: Any) -> Report:
 
 def _harmful_rounding(model: keras.Model, objective: Objective, data: list[Batch]) -> list[Outcome]:
     """What `fit` would find under `autocast`. Any way to use float16 rounds those products too."""
-    outcomes: list[Outcome] = []
     with product_check.as_under_autocast(model):
-        checker = product_check.Checker(model)
-        for batch in data:
-            outcomes += checker.check(objective, batch, batch is data[0], probe.has_call(model))
-            if outcomes and not outcomes[-1].products:
-                break
-    return outcomes
+        return product_check.Checker(model).check_all(objective, data, 1, probe.has_call(model))
 
 
 def _objective(model: keras.Model, loss: Any, batch: Batch) -> tuple[Objective, str | None]:

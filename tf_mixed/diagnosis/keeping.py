@@ -49,8 +49,16 @@ def of_to_mixed(
 ) -> dict[keras.Layer, str]:
     """The layers that `to_mixed` makes narrow unless a sample speaks against it."""
     owner, layers = policy_owners(model), probe.float_layers(model)
-    kept = {*named, *_output_layers(model, inputs)}
+    kept = {*named, *_output_layers(model, inputs), *internals.preprocessing_layers(model)}
     kept |= {layer for layer in layers if owner[layer] is layer and _is_unsafe(layer)}
+    # An embedding that also computes the logits may be part of a layer that adds to its result.
+    if probe.is_container(model):
+        outputs = set(_output_layers(model))
+        kept |= {
+            x
+            for x in layers
+            if not (only_holds_layers(x, model) or outputs.isdisjoint(internals.child_layers(x)))
+        }
     # Keras cannot add the float16 loss of such a regularizer to the others.
     kept |= {x for x in layers if x.activity_regularizer and not only_holds_layers(x, model)}
     narrow = [layer for layer in layers if not probe.is_container(layer)]
@@ -154,8 +162,7 @@ def named(model: keras.Layer, wanted: Iterable[str | type]) -> list[keras.Layer]
 
 def _is_unsafe(layer: keras.Layer) -> bool:
     activation = internals.activation_name(layer)
-    is_listed = isinstance(layer, _UNSAFE_CLASSES) or activation in _UNSAFE_ACTIVATIONS
-    return is_listed or internals.is_preprocessing(layer)
+    return isinstance(layer, _UNSAFE_CLASSES) or activation in _UNSAFE_ACTIVATIONS
 
 
 def _output_layers(model: keras.Layer, inputs: Sequence[Any] = ()) -> list[keras.Layer]:

@@ -51,7 +51,7 @@ def float16_policies(model: keras.Model) -> dict[keras.Layer, str]:
     if marking.is_on(model):
         return {}
     layers = probe.float_layers(model)
-    mixed = [layer for layer in layers if layer.dtype_policy.name != "float32"]
+    mixed = [layer for layer in layers if layer.compute_dtype != "float32"]
     return dict.fromkeys(mixed or layers, "mixed_float16")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_mixed import devices, internals, scopes
-from tf_mixed.casting import marking, payoff
+from tf_mixed.casting import handling, payoff, widening
 
 Observer = Callable[[keras.Layer, list[tf.Tensor], list[tf.Tensor]], None]
 
@@ -82,7 +82,7 @@ def watching(
     graph = internals.current_graph()
 
     def watched(layer: keras.Layer) -> Callable[..., Any]:
-        call = layer.call
+        call = getattr(layer, internals.method_that_runs(layer))
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if kwargs.get("training") and internals.draws_random_numbers(layer):
@@ -99,7 +99,9 @@ def watching(
 
     with contextlib.ExitStack() as stack:
         for layer in nested_paths(model):
-            stack.enter_context(scopes.shadowed(layer, "call", watched(layer)))
+            stack.enter_context(
+                scopes.shadowed(layer, internals.method_that_runs(layer), watched(layer))
+            )
         stack.enter_context(internals.traced_as("watching"))
         stack.enter_context(payoff.ignored())
         stack.enter_context(np.errstate(over="ignore"))  # of constants, which the report names
@@ -108,7 +110,10 @@ def watching(
 
 def set_policy(layer: keras.Layer, policy: str | keras.DTypePolicy) -> None:
     """Makes `layer` what it would be, had it been built under `policy`."""
-    layer.dtype_policy = policy
+    if layer.quantization_mode == "int8" and policy == "mixed_float16":  # Keras refuses that
+        policy = "float32"
+    is_name = isinstance(policy, str)
+    internals.set_own_policy(layer, widening.policy_like(layer, policy) if is_name else policy)
     # It casts its statistics once, and a variance over 65504 then turns a feature into zeros.
     if isinstance(layer, keras.layers.Normalization) and layer.built:
         with tf.init_scope():
@@ -133,16 +138,16 @@ def policies(wanted: Mapping[keras.Layer, str]) -> Iterator[None]:
 
 
 def float_layers(model: keras.Model) -> list[keras.Layer]:
-    """The layers, `model` among them, whose policy is float32 or a mixed one."""
-    names = ("float32", "mixed_float16", "mixed_bfloat16")
+    """The layers, `model` among them, with a float32 or a mixed policy, quantized or not."""
     layers = [x for x in internals.all_layers(model) if not isinstance(x, keras.layers.InputLayer)]
-    return [layer for layer in layers if layer.dtype_policy.name in names]
+    modes = (None, *handling.QUANTIZED)
+    return [x for x in layers if x.variable_dtype == "float32" and x.quantization_mode in modes]
 
 
 @contextlib.contextmanager
 def in_float32(model: keras.Model) -> Iterator[None]:
     """Has the model run in true float32, whatever its policies, and without `autocast`."""
-    with marking.suspended(), devices.without_tf32(), under_float32_policies(model):
+    with handling.suspended(), devices.without_tf32(), under_float32_policies(model):
         yield
 
 
@@ -169,7 +174,7 @@ def build(model: keras.Model, x: Any) -> None:
 def build_by(model: keras.Layer, function: Callable[[], Any]) -> None:
     """Creates whatever weights `model` still lacks, by tracing a function that uses it."""
     if not all(layer.built for layer in internals.all_layers(model)):
-        with marking.suspended():
+        with handling.suspended():
             tf.function(lambda: function() and None, autograph=False).get_concrete_function()
 
 

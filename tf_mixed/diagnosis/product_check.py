@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import final
 
 import keras
@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_mixed import internals
-from tf_mixed.casting import marking
-from tf_mixed.casting.marking import Product
+from tf_mixed.casting import marking, widening
+from tf_mixed.casting.handling import Product
 from tf_mixed.diagnosis import batches, objectives, probe, product_runs, product_search
 from tf_mixed.diagnosis.batches import Batch
 from tf_mixed.diagnosis.objectives import Objective
@@ -50,6 +50,17 @@ class Checker:
         outcomes = self._search(training)
         if with_inference and (inference := self._inference(batch, training.exact)):
             outcomes += self._search(inference)
+        return outcomes
+
+    def check_all(
+        self, objective: Objective, data: Iterable[Batch], backward: int, with_inference: bool
+    ) -> list[Outcome]:
+        """The first `backward` batches with gradients. It ends at a fault that has no cure."""
+        outcomes: list[Outcome] = []
+        for number, batch in enumerate(data):
+            outcomes += self.check(objective, batch, number < backward, with_inference)
+            if outcomes and not outcomes[-1].products:
+                break
         return outcomes
 
     def _comparison(
@@ -114,8 +125,10 @@ def as_under_autocast(model: keras.Layer) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(marking.undone(model))
         if not marking.is_on(model):
+            stack.enter_context(widening.undone(model))
+            widening.widen(model)
             stack.enter_context(probe.under_float32_policies(model))
-            raw = filter(internals.is_preprocessing, internals.all_layers(model))
+            raw = internals.preprocessing_layers(model)
             marking.set_dtype(model, "float16", dict.fromkeys(raw, "it preprocesses"))
         yield
 

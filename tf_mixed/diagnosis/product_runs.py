@@ -19,8 +19,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_mixed import floats, internals, scopes
-from tf_mixed.casting import calls, marking
-from tf_mixed.casting.marking import Product
+from tf_mixed.casting import handling
+from tf_mixed.casting.handling import Product, Way
 from tf_mixed.diagnosis import objectives, probe, recording
 from tf_mixed.diagnosis.batches import Batch
 from tf_mixed.graph import axes as labelling
@@ -65,19 +65,19 @@ def run(
         share: How much of each product's rounding error to leave in.
         noise: If given, the seed of noise that is added to the outputs, as ordinary rounding would.
     """
-    result = Run()
+    result, is_forward = Run(), True
 
     def multiply(
-        product: Product, call: Call, in_float16: Callable[[], tf.Tensor] | None
+        product: Product, call: Call, in_float32: Way, in_float16: Way | None
     ) -> tf.Tensor:
         if in_float16:
             result.products[product] = call.op_type
         if in_float16 and (narrow is None or product in narrow):
             value = in_float16()
-            value = value if share == 1 else (wide := calls.run(call)) + share * (value - wide)
+            value = value if share == 1 else (wide := in_float32()) + share * (value - wide)
         else:
-            value = calls.run(call)
-        if tf.executing_eagerly():
+            value = in_float32()
+        if tf.executing_eagerly() and is_forward:
             result.path += [_sample(tensor, _OF_PRODUCT) for tensor in (call.operands[0], value)]
             terms = (axes := labelling.of(call)) and labelling.terms(call, axes)
             result.result_bytes += value.shape.num_elements() * value.dtype.size
@@ -88,7 +88,7 @@ def run(
         _without_effects(),
         probe.watching(model) as state,
         _outputs_noted(model, result, noise),
-        marking.on_trial(multiply),
+        handling.on_trial(multiply),
     ):
         # A recurrent layer in a function has gradients only under a tape that is persistent.
         tape = tf.GradientTape(persistent=True)
@@ -97,6 +97,7 @@ def run(
         losses = [*(term.loss for term in terms), *state.losses]
         result.losses = [_sample(floats.widened(loss), _OF_OUTPUT) for loss in losses]
         if backward:
+            is_forward = False  # a quantized layer's gradient is a product of its own
             weights = objectives.weights_of(model)
             found = objectives.gradients(tape, terms, weights)[0]
             result.gradients = _by_layer(model, dict(zip(map(id, weights), found, strict=True)))
@@ -148,8 +149,9 @@ def _outputs_noted(model: keras.Layer, result: Run, noise: int | None) -> Iterat
 
     with contextlib.ExitStack() as stack:
         for layer in (model, *internals.child_layers(model)):
-            wrapper = functools.partial(noting, layer, layer.call)
-            stack.enter_context(scopes.shadowed(layer, "call", wrapper))
+            name = internals.method_that_runs(layer)
+            wrapper = functools.partial(noting, layer, getattr(layer, name))
+            stack.enter_context(scopes.shadowed(layer, name, wrapper))
         yield
 
 

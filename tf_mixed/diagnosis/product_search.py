@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, final
 import keras
 
 from tf_mixed import devices, internals, progress
-from tf_mixed.casting.marking import Product
+from tf_mixed.casting.handling import Product
 from tf_mixed.diagnosis import probe, product_runs
 from tf_mixed.diagnosis.batches import Batch
 from tf_mixed.diagnosis.objectives import Objective

@@ -33,7 +33,9 @@ def _has_targets(model: keras.Layer, sample: Any) -> bool:
     """A tuple is the model's inputs, unless the model takes fewer."""
     if not (isinstance(sample, tuple) and len(sample) in (2, 3)):
         return False
-    if isinstance(model, keras.Sequential) and not model.built:
+    is_unbuilt = isinstance(model, keras.Sequential) and not model.built
+    is_raw = internals.preprocessor_of(model) is not None and not isinstance(sample[0], dict)
+    if is_unbuilt or is_raw:
         return True
     if inputs := internals.symbolic_inputs(model):
         return len(keras.tree.flatten(sample[0])) == len(inputs)
@@ -65,13 +67,9 @@ def _runs_on(model: keras.Layer, x: Any) -> bool:
 
 
 def check(model: keras.Layer, data: list[Batch] | Batch, first: Batch) -> list[Outcome]:
-    checker, outcomes = Checker(model), []
-    objective = _objective(model, first)
-    for batch in itertools.chain([first], _further(checker, data, first)):
-        outcomes += checker.check(objective, batch, backward=True, with_inference=True)
-        if outcomes and not outcomes[-1].products:
-            break
-    return outcomes
+    checker = Checker(model)
+    chosen = itertools.chain([first], _further(checker, data, first))
+    return checker.check_all(_objective(model, first), chosen, _MOST_ROWS, with_inference=True)
 
 
 def _objective(model: keras.Layer, batch: Batch) -> objectives.Objective:

@@ -74,6 +74,28 @@ class Observation(NamedTuple):
         return cls(tf.zeros([len(ROLES), MAX_PRODUCTS]), tf.zeros([MAX_PRODUCTS]))
 
 
+def with_stored_weights(
+    operands: Operands, data: Sequence[int], results: Sequence[tf.Tensor], terms: tf.Tensor
+) -> tuple[Operands, tf.Tensor]:
+    """Appends the weights that have no scale, as their products show them. Also returns the peaks.
+
+    Such a weight stands as one slice, whose norm is its gain from the data to the result.
+
+    Args:
+        operands: Those that have a scale.
+        data: For each such product, the position of its other operand.
+        results: The first five fields of `Operands`, for the float16 results.
+        terms: How many each product sums.
+    """
+    given = Operands(*(tf.gather(field, data) for field in operands))
+    largest, _, total, _, size = results
+    gain = tf.math.divide_no_nan(total, given.total) * tf.sqrt(given.size / size)
+    smallest, one = tf.where(gain > 0, gain, math.inf), tf.ones_like(gain)
+    weights = Operands(gain, smallest, one * LARGEST_LEVEL, terms, terms, one, gain)
+    joined = Operands(*(tf.concat(pair, 0) for pair in zip(operands, weights, strict=True)))
+    return joined, largest * given.inverse_scale
+
+
 def observe(
     operands: Operands,
     slots: Sequence[tuple[int, int]],
@@ -84,7 +106,7 @@ def observe(
 
     Args:
         operands: What was measured.
-        slots: Each operand's role and product.
+        slots: The role and the product of each operand that has a scale. Those come first.
         products: Those whose results are used.
         other_gradient: The size of the smallest weight gradient that no product here computes.
     """
@@ -114,8 +136,9 @@ def observe(
 
     is_sound = fits & tf.where([p.is_backward for p in products], backward, forward)
     # A gradient's level also keeps its weight gradient in range.
-    norms = tf.concat([operands.largest, peak / _PEAK_OVER_NORM], 0)
-    units = tf.concat([operands.inverse_scale / operands.target, a.inverse_scale / a.target], 0)
+    scaled = Operands(*(field[: len(slots)] for field in operands))
+    norms = tf.concat([scaled.largest, peak / _PEAK_OVER_NORM], 0)
+    units = tf.concat([scaled.inverse_scale / scaled.target, a.inverse_scale / a.target], 0)
     places = [role * MAX_PRODUCTS + number for role, number in slots]
     places += [places[product.first] for product in products]
     levels = _maxima(norms * units, places, len(ROLES) * MAX_PRODUCTS)

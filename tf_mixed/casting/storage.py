@@ -1,0 +1,157 @@
+"""Keeps frozen weights in 16 bits, in a model that computes in float32.
+
+While a layer runs under `autocast`, such a weight reads as a float32 tensor. That tensor knows its
+16-bit form, so `stored_products.py` can multiply by that instead, and a graph never computes it.
+
+A weight that trains is *promoted*: its Keras variable gets a float32 one of TensorFlow's. That must
+wait until training begins, since a user may still freeze the model, or enable LoRA.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_mixed import internals, scopes
+from tf_mixed.backward import linearity
+from tf_mixed.fit import hooks
+
+DTYPES = ("float16", "bfloat16")
+_FEW_ENTRIES = 2**24
+_NARROW = "_tf_mixed_narrow"  # the attribute of a widened tensor
+# What the running layer has read, so that eager code widens each weight once. None outside a layer.
+_READS = contextvars.ContextVar[dict[Hashable, tf.Tensor] | None]("reads", default=None)
+
+
+class StoredVariable(keras.Variable):
+    """A 16-bit weight. Outside the layers of its model, it is a plain variable."""
+
+    @property
+    def value(self) -> Any:
+        value, reads = super().value, _READS.get()
+        if reads is None:
+            return value
+        if not isinstance(value, tf.Variable):  # a stateless scope has replaced it
+            return tf.cast(value, tf.float32)
+        if (key := (id(self), internals.current_graph())) not in reads:
+            reads[key] = _widened(value.value)
+        return reads[key]
+
+    @property
+    def dtype(self) -> str:
+        return str(super().dtype) if _READS.get() is None else "float32"
+
+    @property
+    def handle(self) -> tf.Tensor:
+        return internals.variable_behind(self).handle
+
+    def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        """`tf.gather` calls this, so that an embedding widens only the rows that it looks up."""
+        if _READS.get() is None or not isinstance(variable := super().value, tf.Variable):
+            return tf.gather(self.value, indices, name=name)
+        return _widened(lambda: variable.sparse_read(indices), is_weight=False)
+
+    def assign(self, value: Any) -> Any:
+        """What a layer writes is its state, and rounding would stall a moving average."""
+        if _READS.get() is not None and not internals.in_stateless_scope():
+            promote([self])
+        return keras.Variable.assign(self, value)
+
+
+def _widened(read: Callable[[], tf.Tensor], is_weight: bool = True) -> tf.Tensor:
+    # Unrecorded, or a tape would keep the float32 tensor for a gradient that nobody wants.
+    with internals.not_recorded(), tf.name_scope(linearity.SELF_SCALED):
+        wide = tf.cast(narrow := tf.stop_gradient(read()), tf.float32)
+    if is_weight:
+        setattr(wide, _NARROW, narrow)
+    return wide
+
+
+def narrow_form(tensor: Any) -> tf.Tensor | None:
+    """The 16-bit tensor, if this is a stored weight, perhaps reshaped or transposed."""
+    return getattr(tensor, _NARROW) if hasattr(tensor, _NARROW) else None
+
+
+def store(variable: keras.Variable) -> None:
+    _install()
+    variable.__class__ = StoredVariable
+
+
+@contextlib.contextmanager
+def read_as_float32(layer: keras.Layer) -> Iterator[None]:
+    """Goes around a layer's call. Under a gradient tape, training has begun."""
+    is_outermost = _READS.get() is None and _install.cache_info().currsize
+    if is_outermost and internals.has_open_tape() and not internals.in_stateless_scope():
+        promote_trained(layer)
+    with scopes.assigned(_READS, {}):
+        yield
+
+
+def stored_weights(model: keras.Layer) -> list[keras.Variable]:
+    return [weight for weight in model.weights if isinstance(weight, StoredVariable)]
+
+
+def promote_trained(model: keras.Layer) -> None:
+    """Promotes the trainable weights, and the statistics that trainable layers keep."""
+    if stored_weights(model):
+        promote(model.trainable_weights)
+        for layer in internals.all_layers(model):
+            if layer.trainable and not layer.quantization_mode:
+                promote(w for w in internals.own_statistics(layer) if len(w.shape) <= 1)
+
+
+def is_cheap_to_promote(model: keras.Layer) -> bool:
+    """Whether the trainable weights are few, or no more than the frozen ones."""
+    trainable, frozen = (
+        sum(math.prod(w.shape) for w in stored_weights(model) if w.trainable == wanted)
+        for wanted in (True, False)
+    )
+    return trainable <= max(frozen, _FEW_ENTRIES)
+
+
+def promote(variables: Iterable[Any]) -> None:
+    for variable in variables:
+        if isinstance(variable, StoredVariable):
+            variable.__class__ = keras.Variable
+            internals.widen_variable(variable)
+
+
+@functools.cache
+def _install() -> None:
+    for op_type in ("Reshape", "Transpose"):
+        internals.wrap_op_function(op_type, _passing_narrow_form)
+    build = keras.optimizers.Optimizer.build
+
+    @functools.wraps(build)
+    def build_for_float32(optimizer: keras.Optimizer, variables: Any) -> Any:
+        promote(variables)
+        return build(optimizer, variables)
+
+    keras.optimizers.Optimizer.build = build_for_float32
+
+
+def _passing_narrow_form(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    @tf.autograph.experimental.do_not_convert
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> tf.Tensor:
+        if _READS.get() is None or not args:
+            return function(*args, **kwargs)
+        first = args[0].value if isinstance(args[0], StoredVariable) else args[0]
+        result = function(first, *args[1:], **kwargs)
+        if (narrow := narrow_form(first)) is not None:
+            unnamed = {key: value for key, value in kwargs.items() if key != "name"}
+            with tf.name_scope(linearity.SELF_SCALED):
+                setattr(result, _NARROW, function(narrow, *args[1:2], **unnamed))
+        return result
+
+    return wrapper
+
+
+hooks.AFTER_TRAIN_FUNCTION.append(promote_trained)

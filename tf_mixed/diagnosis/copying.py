@@ -1,0 +1,116 @@
+"""Copies a model, so that the copy shares nothing with it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import tempfile
+from typing import Any
+
+import keras
+
+from tf_mixed import internals
+from tf_mixed.diagnosis import probe
+from tf_mixed.errors import UserError
+
+Copies = dict[keras.Layer, keras.Layer]
+_ERRORS = (NotImplementedError, TypeError, ValueError)
+_OF_LORA = ("_lora_enabled_layers", "_lora_rank")  # KerasHub needs them to save the adapters
+
+
+def copies_of(model: keras.Model, x: Any = None) -> Copies:
+    """Each layer's built copy, `model`'s too. `x` is a batch, which a subclassed model may need."""
+    layers, made = internals.all_layers(model), Copies()
+    try:
+        with keras.saving.custom_object_scope({type(a).__name__: type(a) for a in layers}):
+            whole = _structure(made, model)
+        if x is not None:
+            probe.build(whole, x)
+        elif probe.has_call(whole) and not whole.built:
+            whole.build_from_config(model.get_build_config())
+        if set(layers) & set(internals.all_layers(whole)):
+            raise ValueError("its `from_config` reuses the original's layers")
+        copies = _paired(model, whole, made)
+        for original in filter(copies.__contains__, layers):
+            _copy_state(original, copies[original])
+    except _ERRORS as error:
+        raise UserError(
+            "The model could not be copied. Give it and its custom layers a `get_config`, and "
+            f"pass `sample` so that the copy can be built. The cause: {error}"
+        ) from error
+    return copies
+
+
+def _structure(made: Copies, item: Any) -> Any:
+    if not isinstance(item, keras.Layer):
+        return item
+    if item not in made:
+        made[item] = _new_like(made, item)
+    return made[item]
+
+
+def _new_like(made: Copies, layer: keras.Layer) -> keras.Layer:
+    if isinstance(layer, keras.layers.Lambda):  # its config would lose the function's globals
+        return internals.copy_lambda(layer)
+    if not probe.is_container(layer):
+        return _from_config(made, layer)
+    # A clone of such a model loses its class, so that is for one whose config does not rebuild it.
+    if internals.has_own_constructor(layer):
+        with contextlib.suppress(*_ERRORS):
+            rebuilt = _from_config(made, layer)
+            if _outline(rebuilt) == _outline(layer):
+                return rebuilt
+    return keras.models.clone_model(layer, clone_function=functools.partial(_structure, made))
+
+
+def _outline(model: keras.Layer) -> list[Any]:
+    """The layers' classes, and the settings of Keras's own but for those that are copied later."""
+
+    def settings(layer: keras.Layer) -> Any:
+        config = layer.get_config() if internals.is_keras_layer(layer) else {}
+        plain = {k: v for k, v in config.items() if isinstance(v, str | int | float)}
+        return {k: v for k, v in plain.items() if not k.startswith(("name", "trainable", "lora"))}
+
+    return [(type(layer), settings(layer)) for layer in internals.all_layers(model)]
+
+
+def _from_config(made: Copies, layer: keras.Layer) -> keras.Layer:
+    # A config may hold layers themselves. A `from_config` of one's own expects them serialized.
+    has_own = internals.has_own_from_config(layer)
+    convert = _serialized if has_own else functools.partial(_structure, made)
+    return type(layer).from_config(keras.tree.map_structure(convert, layer.get_config()))
+
+
+def _serialized(item: Any) -> Any:
+    return keras.saving.serialize_keras_object(item) if isinstance(item, keras.Layer) else item
+
+
+def _paired(original: keras.Layer, new: keras.Layer, made: Copies) -> Copies:
+    """Layers of one class have their parts in one order. A clone has those of the graph alone."""
+    parts, new_parts = map(internals.child_layers, (original, new))
+    if type(original) is type(new):
+        pairs = list(zip(parts, new_parts, strict=True))
+    else:
+        pairs = [(part, made[part]) for part in parts if part in made]
+    return {original: new} | {k: v for pair in pairs for k, v in _paired(*pair, made).items()}
+
+
+def _copy_state(original: keras.Layer, layer: keras.Layer) -> None:
+    """As saving and loading would, which also restores adapted statistics and vocabularies."""
+    if not (adapter := internals.adapter_settings(original)):
+        store: dict[str, Any] = {}
+        original.save_own_variables(store)
+        layer.load_own_variables(store)
+    elif not internals.adapter_settings(layer):
+        layer.enable_lora(*adapter)
+    if internals.has_assets(original):
+        with tempfile.TemporaryDirectory() as folder:
+            original.save_assets(folder)
+            layer.load_assets(folder)
+    layer.trainable = original.trainable
+    for old, new in zip(internals.own_weights(original), internals.own_weights(layer), strict=True):
+        new.trainable = old.trainable
+        if adapter:  # saving would merge it, and loading leave it at zero, where it cannot learn
+            new.assign(old)
+    vars(layer).update({k: v for k, v in vars(original).items() if k in _OF_LORA})
+    internals.copy_remat_mode(original, layer)
