@@ -56,7 +56,7 @@ def program(
     with workloads.traced_for(gpu, form):
         concrete = step.get_concrete_function(batch)
         text = _stablehlo(step, batch)
-    arguments = [*batch, *_captured(concrete)]
+    arguments = [*tf.nest.flatten(batch), *_captured(concrete)]
     values = [np.array(argument.numpy()) for argument in arguments]
     aliases = re.findall(r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", text)
     return {

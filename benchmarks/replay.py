@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax.extend import backend
 
-from benchmarks import timing
+from benchmarks import hlo, timing
 
 _SETTLING_STEPS = 32
 
@@ -33,6 +33,7 @@ def made(recipe: dict[str, Any], random: np.random.Generator) -> np.ndarray:
 
 class Replay:
     def __init__(self, program: dict[str, Any], values: Sequence[np.ndarray] | None = None) -> None:
+        self.steps = 0
         self.program, random = program, np.random.default_rng(0)
         options = backend.get_compile_options(num_replicas=1, num_partitions=1)
         self.executable = backend.get_backend().compile_and_load(
@@ -50,13 +51,16 @@ class Replay:
                 self.arguments
             ).disassemble_into_single_device_arrays()
         ]
+        self.steps += 1
         for argument, output in self.program["feedback"]:
             self.arguments[argument] = outputs[output]
         return float(outputs[0])
 
     @property
     def applied(self) -> int:
-        return int(self.arguments[self.program["iterations"]])
+        """A step that only generates has no optimizer, and always counts."""
+        place = self.program.get("iterations")
+        return self.steps if place is None else int(self.arguments[place])
 
     @property
     def bytes_moved(self) -> float:
@@ -64,14 +68,7 @@ class Replay:
 
     @property
     def bytes_held(self) -> int:
-        memory = self.executable.get_compiled_memory_stats()
-        shared = memory.alias_size_in_bytes
-        return (
-            memory.argument_size_in_bytes
-            + memory.output_size_in_bytes
-            + memory.temp_size_in_bytes
-            - shared
-        )
+        return hlo.bytes_held(self.executable.get_compiled_memory_stats())
 
 
 def compare(folder: Path, rounds: int, calls: int) -> None:

@@ -35,9 +35,12 @@ class Block(layers.Layer):
 class Backbone(keras.Model):
     """It makes its layers in another order than its graph has them."""
 
-    def __init__(self, depth=2, dtype=None, **kwargs):
+    def __init__(self, depth=2, dtype=None, is_tied=True, **kwargs):
+        self.is_tied = is_tied  # its config lacks this
         self.blocks = [Block(dtype=dtype) for _ in range(depth)]
-        self.embedding = layers.ReversibleEmbedding(WORDS, WIDTH, dtype=dtype, name="embedding")
+        self.embedding = layers.ReversibleEmbedding(
+            WORDS, WIDTH, is_tied, dtype=dtype, name="embedding"
+        )
         ids = keras.Input((None,), dtype="int32", name="ids")
         x = self.embedding(ids) * ops.cast(16.0, self.embedding.compute_dtype)
         for block in self.blocks:

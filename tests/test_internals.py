@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from tests import tools
+from tests import hub, tools
 from tf_mixed import internals, scopes
 
 
@@ -365,7 +365,7 @@ def test_the_kinds_of_layers():
         return [type(layer).__name__ for layer in everything if predicate(layer)]
 
     assert which(internals.is_keras_layer) == ["Dense", "StringLookup", "Dropout", "Rescaling"]
-    assert which(internals.is_preprocessing) == ["StringLookup", "Rescaling"]
+    assert which(internals.preprocessing_layers) == ["StringLookup", "Rescaling"]
     assert which(internals.has_own_from_config) == ["Block"]
     assert which(internals.draws_random_numbers) == ["Dropout"]
     assert which(internals.has_assets) == ["StringLookup"]
@@ -527,3 +527,83 @@ def test_seeds():
     (seed,) = layers.Dropout(0.5).variables
     assert internals.is_seed(seed) and internals.is_seed(seed.value)
     assert not internals.is_seed(keras.Variable(1.0))
+
+
+def test_the_patterns_of_keras_hub():
+    task = hub.task()
+    assert internals.has_own_constructor(task)
+    assert not internals.has_own_constructor(keras.Model(task.input, task.output))
+    assert internals.preprocessing_layers(task) == [internals.preprocessor_of(task)]
+    assert internals.preprocessor_of(task.backbone) is None
+    assert not internals.rounds_inputs_of_logits(embedding := task.backbone.embedding)
+    embedding.quantize("int8")
+    assert internals.rounds_inputs_of_logits(embedding)
+
+
+def test_adapters():
+    (dense := layers.Dense(4)).build((2, 4))
+    kernel = dense.kernel
+    assert internals.kernel_under_adapter(dense) is internals.adapter_settings(dense) is None
+    dense.enable_lora(2, 3)
+    assert internals.kernel_under_adapter(dense) is kernel
+    assert internals.adapter_settings(dense) == (2, 3)
+
+
+def test_the_gradient_of_a_quantized_layer_runs_in_a_context():
+    (dense := layers.Dense(4)).build(X.shape)
+    assert internals.method_that_runs(dense) == "call"
+    dense.quantize("int8")
+    assert internals.method_that_runs(dense) == "quantized_call"
+    entered = []
+    with tf.GradientTape() as tape:
+        tape.watch(x := tf.constant(X))
+        with internals.keras_gradients_under(
+            lambda: lambda: contextlib.nullcontext(entered.append(1))
+        ):
+            y = dense(x)
+        assert internals.has_open_tape()
+    assert not entered and not internals.has_open_tape()
+    assert tape.gradient(y, x) is not None and entered
+
+
+def test_a_policy_in_a_map():
+    policies = keras.dtype_policies.DTypePolicyMap("float32", {"a": keras.DTypePolicy("float16")})
+    (dense := layers.Dense(1, name="a", dtype=policies)).build(X.shape)
+    assert internals.own_policy(dense).name == "float16"
+    internals.set_own_policy(dense, keras.DTypePolicy("float64"))
+    assert dense.compute_dtype == "float64" and policies["a"].name == "float16"
+
+
+def test_where_a_functional_model_holds_types():
+    model = keras.Model(x := keras.Input((1,)), keras.ops.cast(x, "float16"))
+    for attributes in internals.attributes_with_dtypes(model):
+        attributes.update({k: "float64" for k, v in attributes.items() if str(v) == "float16"})
+    assert model(X).dtype == model.output.dtype == "float64"
+    assert keras.Model.from_config(model.get_config())(X).dtype == "float64"
+
+
+def test_only_the_traces_that_read_a_changed_variable_are_dropped():
+    variables = [keras.Variable(1.0, dtype="float16") for _ in range(2)]
+    functions = [tf.function(lambda v=v: v.value + 0) for v in variables]
+
+    def traces():
+        return [(f(), f(), f.experimental_get_tracing_count())[-1] for f in functions]
+
+    assert traces() == [1, 1]
+    internals.retrace_users_of(variables[:1])
+    assert traces() == [2, 1]
+    internals.set_replaced(variables[1], True)
+    internals.set_replaced(variables[1], False)
+    assert traces() == [2, 1]
+    internals.widen_variable(variables[1])
+    assert traces() == [2, 2] and functions[1]().dtype == "float32"
+    assert internals.variable_behind(variables[1]).dtype == variables[1].dtype == "float32"
+
+
+def test_a_float16_product_with_a_float32_result():
+    @tf.function(jit_compile=True)
+    def squared(x):
+        pair = internals.shared_barrier([x, x])
+        return internals.dot_with_float32_result(*pair, [[0], [0]], [[], []])
+
+    assert squared(tf.constant([300, 400], tf.float16)).numpy() == 250000

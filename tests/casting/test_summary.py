@@ -132,7 +132,7 @@ def int8():
         (lambda: (dense("thin"), X[:, :3]), False, "float32", ["float32"] * 2),
         (depthwise, False, "float16 and float32", ["float16", "float32"]),
         (depthwise, True, "float16", ["float16"] * 2),
-        (int8, False, "custom, not autocast", ["float32"]),
+        (int8, False, "float16", ["float16"]),
     ],
 )
 def test_it_says_what_the_backward_pass_does(builder, xla, backward, types):

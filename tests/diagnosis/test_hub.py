@@ -13,7 +13,7 @@ X, Y = hub.data()
 
 
 def test_to_mixed_keeps_a_task_with_its_methods_and_adapters():
-    model = hub.task()
+    model = hub.Task(hub.Backbone(1, is_tied=False), hub.Preprocessor())
     model.backbone.enable_lora(4)
     copy = tf_mixed.to_mixed(model, hub.TEXTS)
     assert type(copy) is hub.Task and type(copy.preprocessor) is hub.Preprocessor

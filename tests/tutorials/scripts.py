@@ -18,7 +18,7 @@ import evidence
 import flan_t5
 import segmentation
 import tf_mixed
-from benchmarks import pretrained
+from benchmarks import large, pretrained
 from course.errors import UserError
 from course.vision import fashion
 from tests import marks, tools
@@ -164,6 +164,29 @@ def test_pretrained_t5_under_autocast_has_float32_s_loss_and_gradients():
     assert exact_loss < 2.5 and abs(loss / exact_loss - 1) < 0.002  # untrained, it would be over 10
     assert tools.worst_error(gradients, exact) < 0.02
     assert "185 of 193 products run in float16" in tf_mixed.autocast_summary(model)
+
+
+def test_pretrained_t5_with_float16_weights():
+    exact, task = large.t5("float32"), large.t5("float16")
+    exact.model.set_weights(task.model.get_weights())
+    tf_mixed.autocast(task.model)
+    for each in (exact, task):
+        large.with_adapters(each.model)
+    (exact_loss, exact), (loss, gradients) = map(large.gradients, (exact, task))
+    assert abs(loss / exact_loss - 1) < 0.002 and tools.worst_error(gradients, exact) < 0.02
+    assert {weight.dtype for weight in task.model.non_trainable_weights} == {"float16"}
+
+
+@pytest.mark.full
+def test_the_lora_tutorial_learns_on_two_ranks(tmp_path):
+    (texts := tmp_path / "texts.txt").write_bytes(
+        "\ufeff".encode() + b"Soup is blue.\r\n \r\n" * 40
+    )
+    flags = ["--length=8", "--batch-size=2", "--learning-rate=2e-3", "--output", tmp_path]
+    output = run(["lora", texts, *flags], ranks=2, python=BERT_PYTHON)
+    before, after = map(float, re.findall(r"loss is (\d+\.\d+)", output))
+    assert "40 texts" in output and after < before / 4
+    assert "Soup is blue." in output and (tmp_path / "adapters.lora.h5").exists()
 
 
 @pytest.mark.full

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from tf_mixed import internals
+from tf_mixed import internals, scopes
 from tf_mixed.diagnosis import probe
 from tf_mixed.errors import UserError
 
@@ -22,7 +24,12 @@ def copies_of(model: keras.Model, x: Any = None) -> Copies:
     """Each layer's built copy, `model`'s too. `x` is a batch, which a subclassed model may need."""
     layers, made = internals.all_layers(model), Copies()
     try:
-        with keras.saving.custom_object_scope({type(a).__name__: type(a) for a in layers}):
+        with contextlib.ExitStack() as stack:
+            classes = {type(layer).__name__: type(layer) for layer in layers}
+            stack.enter_context(keras.saving.custom_object_scope(classes))
+            for part in filter(internals.has_own_constructor, layers):
+                complete = functools.partial(_complete_config, part, part.get_config)
+                stack.enter_context(scopes.shadowed(part, "get_config", complete))
             whole = _structure(made, model)
         if x is not None:
             probe.build(whole, x)
@@ -39,6 +46,18 @@ def copies_of(model: keras.Model, x: Any = None) -> Copies:
             f"pass `sample` so that the copy can be built. The cause: {error}"
         ) from error
     return copies
+
+
+def _complete_config(model: keras.Model, get_config: Callable[[], Any]) -> dict[str, Any]:
+    """With the settings that it has stored but leaves out, as KerasHub's Llama does with one."""
+    names = set[str]()
+    for kind in type(model).__mro__:  # up to the first that hands no keywords on
+        parameters = inspect.signature(vars(kind).get("__init__", lambda **_: None)).parameters
+        names |= parameters.keys()
+        if all(p.kind is not p.VAR_KEYWORD for p in parameters.values()) or kind is keras.Model:
+            break
+    stored = {k: v for k, v in vars(model).items() if k in names and isinstance(v, int | float)}
+    return {**stored, **get_config()}
 
 
 def _structure(made: Copies, item: Any) -> Any:
