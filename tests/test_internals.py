@@ -535,7 +535,8 @@ def test_the_patterns_of_keras_hub():
     assert not internals.has_own_constructor(keras.Model(task.input, task.output))
     assert internals.preprocessing_layers(task) == [internals.preprocessor_of(task)]
     assert internals.preprocessor_of(task.backbone) is None
-    assert not internals.rounds_inputs_of_logits(embedding := task.backbone.embedding)
+    embedding = task.backbone.embedding
+    assert not internals.rounds_inputs_of_logits(embedding)
     embedding.quantize("int8")
     assert internals.rounds_inputs_of_logits(embedding)
 
