@@ -9,7 +9,8 @@ PLOT = ["matplotlib>=3.8"]
 DEMO = ["scikit-learn>=1.4"]
 PRETRAINED = ["huggingface_hub", "safetensors", "tokenizers<1"]
 NOTEBOOKS = ["ipykernel", "ipyparallel", "mpi4py"]
-COURSE = [*PLOT, *DEMO, *PRETRAINED, *NOTEBOOKS, "pillow>=10", "pycocotools", "pydantic>=2.4"]
+READERS = ["netCDF4", "pillow>=10", "pycocotools", "pydantic>=2.4", "xarray"]
+COURSE = [*PLOT, *DEMO, *PRETRAINED, *NOTEBOOKS, *READERS]
 DOCS = ["mkdocs>=1.6,<2", "mkdocstrings[python]>=0.26"]
 
 setup(
@@ -29,6 +30,8 @@ setup(
         "demo": DEMO,
         "course": COURSE,
         "docs": DOCS,
+        # cuDNN 9.11 dropped the V100 and all older cards.
+        "v100": ["tensorflow[and-cuda]", "nvidia-cudnn-cu12<9.11"],
         "bench": ["jax>=0.10", "torch==2.13.0"],
         "test": [
             *COURSE,

@@ -1,7 +1,8 @@
 """How much of the traffic's time each way of training hides, on two hosts with a core each.
 
 Each contender gets a link on which its gradients take as long as its backward pass, for which two
-thirds of its step on one rank stand.
+thirds of its step on one rank stand. The batch is large, so that the processor time of the exchange
+is a small share of that, as it is beside a GPU.
 """
 
 from __future__ import annotations
@@ -10,7 +11,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ import numpy as np
 
 from benchmarks import hosts, timing
 
-_ROUNDS, _CALLS = 31, 3
-_DEPTH, _WIDTH, _BATCH = 12, 512, 512
+_ROUNDS = 9
+_DEPTH, _WIDTH, _BATCH = 12, 512, 4096
 _ENTRIES = _DEPTH * _WIDTH * (_WIDTH + 1)
 _BACKWARD_SHARE = 2 / 3
 
@@ -40,11 +40,11 @@ def _batch() -> np.ndarray:
     return np.random.default_rng(_rank()).standard_normal((_BATCH, _WIDTH), dtype="float32")
 
 
-def _keras_model(policy: str = "float32") -> Any:
+def _keras_model() -> Any:
     import keras
 
     keras.utils.set_random_seed(0)
-    stack = [keras.layers.Dense(_WIDTH, "relu", dtype=policy) for _ in range(_DEPTH)]
+    stack = [keras.layers.Dense(_WIDTH, "relu") for _ in range(_DEPTH)]
     return keras.Sequential([keras.Input((_WIDTH,)), *stack])
 
 
@@ -57,7 +57,7 @@ def _horovod_allreduce() -> Callable[[int], object]:
     return lambda entries: hvd.allreduce(tf.zeros(entries), f"plain_{entries}")
 
 
-def _ours(policy: str = "float32", **options: Any) -> Contender:
+def _ours(is_compressed: bool = False, **options: Any) -> Contender:
     import keras
     import tensorflow as tf
 
@@ -67,10 +67,11 @@ def _ours(policy: str = "float32", **options: Any) -> Contender:
 
     allreduce, steps = _horovod_allreduce(), []
     for is_distributed in (False, True):
-        model = _keras_model(policy)
+        model = _keras_model()
         optimizer = tf_mixed.AdaptiveLossScaleOptimizer(keras.optimizers.SGD(1e-3))
         if is_distributed:
-            hvd.DistributedOptimizer(optimizer, **options)
+            compression = hvd.Compression.fp16 if is_compressed else hvd.Compression.none
+            hvd.DistributedOptimizer(optimizer, compression=compression, **options)
         model.compile(optimizer, "mse", jit_compile=True)
         steps.append(as_in_fit(model, (tf.constant(_batch()),) * 2, is_distributed).warm_up())
     return Contender(steps[0], steps[1], allreduce)
@@ -156,8 +157,8 @@ def _pytorch() -> Contender:
 
 
 CONTENDERS: dict[str, Callable[[], Contender]] = {
-    "ours, float16": lambda: _ours("mixed_float16"),
     "ours": _ours,
+    "ours, `Compression.fp16`": lambda: _ours(is_compressed=True),
     "ours, `groups=1`": lambda: _ours(groups=1),
     "`hvd.allreduce` loop": _plain_horovod,
     "`MultiWorkerMirroredStrategy`": _strategy,
@@ -172,32 +173,27 @@ def measure(name: str) -> None:
     def times(**calls: Call) -> timing.Times:
         for call in calls.values():
             call()
-            call()
         allreduce(1)
-        return timing.interleaved(calls, _ROUNDS, _CALLS)
+        return timing.interleaved(calls, _ROUNDS)
 
     def one_rank() -> None:
-        if _rank() == 0:
-            alone()
-        allreduce(1)  # the other rank idles meanwhile
+        alone()  # on both hosts, since the two cores slow each other down
+        allreduce(1)
 
-    fast = times(one=one_rank, two=together)
-    wanted = _BACKWARD_SHARE * np.median(fast["one"])
-    rate = 4 * _ENTRIES / wanted
-    for _ in range(3):  # an allreduce does not fill the link
+    one_rank()
+    own = np.median(timing.interleaved({"": one_rank}, 3)[""])
+    rate = 4 * _ENTRIES / (wanted := _BACKWARD_SHARE * own)
+    for _ in range(2):  # an allreduce does not fill the link
         hosts.limit(rate)
-        rate *= np.median(timing.interleaved({"": lambda: allreduce(_ENTRIES)}, 3)[""]) / wanted
-    slow = times(one=one_rank, two=together, traffic=lambda: allreduce(_ENTRIES))
-    busy = timing.interleaved(
-        {"one": one_rank, "two": together}, _ROUNDS, _CALLS, time.process_time
-    )
+        rate *= timing.interleaved({"": lambda: allreduce(_ENTRIES)}, 1)[""][0] / wanted
+    hosts.limit(rate)
+    calls = {"one": one_rank, "two": together, "traffic": lambda: allreduce(_ENTRIES)}
+    slow = times(**calls)
     if _rank() == 0:
         cells = [
             timing.spread(1e3 * slow["one"], 0),
             timing.spread(1e3 * slow["traffic"], 0),
-            timing.spread(fast["two"] / fast["one"]),
             timing.spread(slow["two"] / slow["one"]),
-            timing.spread(1e3 * (busy["two"] - busy["one"]), 0),
             timing.spread(1 - (slow["two"] - slow["one"]) / slow["traffic"]),
         ]
         print(json.dumps([name, *cells]), flush=True)
@@ -209,8 +205,7 @@ def network() -> None:
         command = hosts.command([sys.executable, "-m", "benchmarks.network", name])
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         rows += [json.loads(line) for line in output.splitlines() if line.startswith('["')]
-    header = ["two hosts", "one rank, ms", "traffic alone, ms", "over one rank, fast link"]
-    header += ["over one rank, slow link", "processor time added, ms"]
+    header = ["two hosts", "one rank, ms", "traffic alone, ms", "over one rank"]
     timing.table([*header, "share of the traffic hidden"], rows)
 
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tests import marks
 from tf_mixed import cli, devices
+from tf_mixed.casting import calls
 from tf_mixed.doctor import checks, machine, speed, training
 from tf_mixed.optimizers import scaler, step, update
 
@@ -53,6 +54,42 @@ def test_xla_that_cannot_compile(monkeypatch):
     assert "TF_MIXED_NO_XLA=1" in failure(machine.compiler)
 
 
+def test_a_missing_libdevice_gets_a_folder_that_has_it(monkeypatch, tmp_path):
+    (folder := tmp_path / "nvidia/cuda_nvcc/nvvm/libdevice").mkdir(parents=True)
+    (folder / "libdevice.10.bc").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(tf, "sqrt", lambda x: tf.debugging.check_numerics(x / 0, "It failed"))
+    text = failure(machine.kernels)
+    assert f"cuda_data_dir={folder.parents[1]}" in text and "does not help" in text
+
+
+def test_a_cudnn_that_has_dropped_the_card():
+    v100, t4 = ({"compute_capability": (7, minor)} for minor in (0, 5))
+    assert "nvidia-cudnn-cu12<9.11" in failure(machine.check_cudnn, v100, (9, 11))
+    machine.check_cudnn(v100, (9, 10))
+    machine.check_cudnn(t4, (9, 11))
+
+
+def test_a_convolution_that_overflows_within(monkeypatch):
+    assert "within 0.0" in training.spike(compiled=False)
+    run = calls.run
+
+    def with_larger_intermediates(call, operands=None):
+        result = run(call, operands)
+        return result * 4 / 4 if result.dtype == tf.float16 else result
+
+    monkeypatch.setattr(calls, "run", with_larger_intermediates)
+    assert "keep_float32" in failure(training.spike, False)
+
+
+def test_the_verdict_names_the_next_step():
+    good, bad = checks.Check("versions", True, ""), checks.Check("device", False, "")
+    assert "do not train here yet. Next, do what the line 'device'" in checks.verdict(
+        [good, bad], False
+    )
+    assert "Next, run the doctor where you will train" in checks.verdict([good], False)
+
+
 @pytest.mark.parametrize("method", [*training.METHODS[:2], *marks.full(training.METHODS[2:])])
 def test_wrong_gradients(method, monkeypatch):
     right = scaler.Scaler.scale_to_undo
@@ -74,4 +111,4 @@ def test_a_failure_sets_the_exit_status_and_the_rest_still_runs(monkeypatch, cap
     report = {check["name"]: check for check in json.loads(output.out)}
     device, *timings = (check["text"] for check in report.values() if not check["passed"])
     assert "tensorflow[and-cuda]" in device and all("--json" in text for text in timings)
-    assert "5 of 7 checks failed" in output.err
+    assert "5 of 10 checks failed" in output.err

@@ -608,3 +608,25 @@ def test_a_float16_product_with_a_float32_result():
         return internals.dot_with_float32_result(*pair, [[0], [0]], [[], []])
 
     assert squared(tf.constant([300, 400], tf.float16)).numpy() == 250000
+
+
+def test_what_a_model_knows_of_its_scores_and_its_epoch():
+    model, metric = keras.Sequential([layers.Dense(1)]), keras.metrics.MeanAbsoluteError()
+    model.compile("sgd", "mse", metrics=[metric], run_eagerly=True)
+    with internals.final_logs_edited(model, lambda logs: logs | {"loss": 7.0}):
+        assert model.evaluate(X, X, verbose=0)[0] == 7
+    assert internals.single_metrics(model)[1:] == [metric]
+    assert internals.restored_epoch(model) is None
+    internals.set_restored_epoch(model, 2)
+    assert model.fit(X, X, epochs=3, verbose=0).epoch == [2]
+    assert internals.vocabulary_of(layers.StringLookup(vocabulary=["a"]))[1:] == ["a"]
+
+
+def test_a_step_between_two_ops_outlives_grappler():
+    @tf.function
+    def function(x):
+        first = tf.sin(x)
+        internals.run_one_step_after((second := tf.cos(x)).op, [first.op])
+        return second
+
+    assert {"NoOp", "Sin"} <= tools.executed_ops(lambda: function(tf.constant(X)))

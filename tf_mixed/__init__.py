@@ -11,6 +11,7 @@ from tf_mixed import environment as _environment  # noqa: F401  (checks Keras, s
 from tf_mixed import retaking as _retaking  # noqa: F401  (hooks into `fit`)
 from tf_mixed import sync_batch_norm as _sync_batch_norm  # noqa: F401  (lets Keras load its class)
 from tf_mixed.autocasting import autocast, autocast_summary
+from tf_mixed.callbacks import stalls as _stalls  # noqa: F401  (hooks into `fit`)
 from tf_mixed.callbacks.monitor import LossScaleMonitor
 from tf_mixed.callbacks.overflow_guard import OverflowGuard
 from tf_mixed.checking import autocast_check

@@ -782,6 +782,44 @@ def on_epoch_logs(
         vars(model)["_get_metrics_result_or_logs"] = lambda logs: edit(logs, original)
 
 
+def final_logs_edited(
+    model: keras.Model, edit: Callable[[Any], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Has `evaluate` pass its final logs through `edit`, in a block."""
+    original = model._get_metrics_result_or_logs
+    return scopes.shadowed(model, "_get_metrics_result_or_logs", lambda x: edit(original(x)))
+
+
+def single_metrics(model: keras.Model) -> list[keras.Metric]:
+    """Its metrics, with those that it was compiled with in place of their holder."""
+    holder = model._compile_metrics if model.compiled else None
+    return [
+        m for metric in model.metrics for m in (holder.metrics if metric is holder else [metric])
+    ]
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """Where `BackupAndRestore` has `fit` begin."""
+    epoch: int | None = model._initial_epoch
+    return epoch
+
+
+def set_restored_epoch(model: keras.Model, epoch: int) -> None:
+    model._initial_epoch = epoch
+
+
+def vocabulary_of(layer: keras.Layer) -> list[Any]:
+    return list(layer.get_vocabulary()) if hasattr(layer, "get_vocabulary") else []
+
+
+def run_one_step_after(op: tf.Operation, earlier: Sequence[tf.Operation]) -> None:
+    """Has `op` wait for an empty op that waits for others. Their graph must still be open."""
+    with op.graph.control_dependencies(earlier):
+        between = tf.no_op()
+    between._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    op._add_control_input(between)
+
+
 def own_policy(layer: keras.Layer) -> keras.DTypePolicy:
     """Its policy, also where that is one entry of a map."""
     policy = layer.dtype_policy

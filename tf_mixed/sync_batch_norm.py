@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_mixed import internals
+from tf_mixed import floats, internals
+
+_LAYERS: weakref.WeakSet[SyncBatchNormalization] = weakref.WeakSet()
 
 
 @keras.saving.register_keras_serializable(package="tf_mixed")
@@ -23,7 +26,8 @@ class SyncBatchNormalization(internals.BatchNormalizationWithMoments):
         if fused is not False:
             raise ValueError("SyncBatchNormalization does not support `fused`. Leave it out.")
         super().__init__(**kwargs)
-        self._summing: Callable[[tf.Tensor], tf.Tensor] | None = None
+        self.collective_name = ""  # by which the ranks match their layers
+        _LAYERS.add(self)
 
     def moments(self, inputs: tf.Tensor, mask: Any, axes: list[int]) -> Any:
         horovod = sys.modules.get("tf_mixed.horovod")
@@ -32,16 +36,30 @@ class SyncBatchNormalization(internals.BatchNormalizationWithMoments):
             return None
         if not (team := horovod.team.Team()).is_distributed:
             return None
-        if self._summing is None:
-            self._summing = team.differentiable_sum()
+        self.collective_name = self.collective_name or horovod.team.new_prefix("sum")
+        summing = team.differentiable_sum(self.collective_name)
         weights = tf.ones_like(inputs)
         if mask is not None:
             weights *= tf.cast(mask, inputs.dtype)[..., None]
             inputs = tf.where(weights > 0, inputs, tf.zeros_like(inputs))
         # Reduce twice: the mean of squares minus the squared mean would lose digits.
         sums = [tf.reduce_sum(t, axes, keepdims=True) for t in (inputs, weights)]
-        total, count = tf.unstack(self._summing(tf.stack(sums)))
+        total, count = tf.unstack(summing(tf.stack(sums)))
         mean = tf.math.divide_no_nan(total, count)
         squares = weights * tf.math.squared_difference(inputs, tf.stop_gradient(mean))
-        variance = self._summing(tf.reduce_sum(squares, axes, keepdims=True))
+        variance = summing(tf.reduce_sum(squares, axes, keepdims=True))
         return tf.squeeze(mean, axes), tf.squeeze(tf.math.divide_no_nan(variance, count), axes)
+
+
+def number_layers(variables: Sequence[Any]) -> None:
+    """Names the layers that own any of these by their order, which is the same on every rank.
+
+    Until then they go by the order of their first use. That differs once a rank loads a model anew.
+    """
+    owners = {id(layer.moving_mean.value): layer for layer in _LAYERS if layer.built}
+    found = [owners.get(id(floats.backend_value(variable))) for variable in variables]
+    for number, layer in enumerate(filter(None, found)):
+        name = f"sum_in_layer_{number}_of_{layer.moving_mean.shape[0]}"
+        if layer.collective_name != name:
+            layer.collective_name = name
+            internals.retrace_users_of([layer.moving_mean])

@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import math
 import os
 import sys
 import unicodedata
 import zlib
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -24,13 +26,45 @@ def build_model(classes: int) -> keras.Model:
     return keras.Sequential([keras.layers.Rescaling(1 / 255), *body, *head])
 
 
+def is_image(path: Path) -> bool:
+    """Pillow also knows formats that it can only write, as PDF, or only recognize."""
+    kind = Image.registered_extensions().get(path.suffix.lower())
+    return kind in Image.OPEN and kind not in ("BUFR", "GRIB", "HDF5", "MPEG")
+
+
 def pixels(path: Path) -> np.ndarray:
-    try:
-        if (image := ImageOps.exif_transpose(Image.open(path))).mode[0] in "IF":
-            raise OSError("it has more than 8 bits a pixel")
+    image = ImageOps.exif_transpose(Image.open(path))
+    if image.mode[0] not in "IF":
         return np.array(image.convert("RGB").resize((SIZE, SIZE)))
-    except OSError as error:
-        sys.exit(f"{path} cannot be read: {error}. Replace or remove it.")
+    values = np.array(image, "float32")
+    if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+        raise ValueError("it has more than 16 bits a pixel, so its range is not known")
+    gray = Image.fromarray(values / 257).resize((SIZE, SIZE))  # 65535 becomes 255, unrounded
+    return np.dstack([np.array(gray).clip(0, 255)] * 3)
+
+
+def read(paths: list[Path]) -> tuple[list[np.ndarray], list[str]]:
+    """The images, and a line for each one that cannot be read."""
+    images, faults = [], []
+    for path in paths:
+        try:
+            images.append(pixels(path))
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            faults.append(f"{path} cannot be read: {error}.")
+    return images, faults
+
+
+def checksum(*parts: Any) -> int:
+    return zlib.crc32(str(list(parts)).encode())
+
+
+def upgraded(run: dict[str, Any], names: list[str], sums: list[int], script: int) -> dict[str, Any]:
+    """In format 1, the checksum also covers the number of ranks, and an older form of this file."""
+    for ranks in range(1, min(len(names) // 10, 256) + 1):
+        if run["checksum"] in (checksum(names, ranks, s, *sums) for s in (2915314401, 2242321874)):
+            steps = math.ceil((len(names) - math.ceil(len(names) / 10)) // ranks / BATCH)
+            return {"checksum": checksum(names, script, *sums), "since": [0, 0, steps]}
+    return run
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -50,19 +84,28 @@ if ranks > 1:
     hvd.pin_gpu()  # ours: takes this rank's GPU
     rank = hvd.rank()  # ours
 
-found = sorted(options.data.glob("[!.]*/[!.]*"))  # CLASS/FILE, and nothing hidden
-files = [path for path in found if path.suffix.lower() in Image.registered_extensions()]
+# The data. Each rank reads its own share.
+files = list(filter(is_image, sorted(options.data.glob("[!.]*/[!.]*"))))  # CLASS/FILE, none hidden
 names = [unicodedata.normalize("NFC", path.parent.name).strip() for path in files]
 classes, labels = np.unique(names, return_inverse=True)
 if len(classes) < 2 or len(files) < 10 * ranks:
     sys.exit(f"{options.data} needs {10 * ranks} or more images, in folders such as cats and dogs.")
 others = [index for index in range(len(files)) if index % 10]  # every tenth image validates
-shares = others[rank::ranks][: len(others) // ranks], range(0, len(files), 10)[rank::ranks]
-(x, y), test = ((np.stack([pixels(files[i]) for i in share]), labels[share]) for share in shares)
+training, held_out = others[rank::ranks], list(range(0, len(files), 10))[rank::ranks]
+images, faults = read([files[index] for index in training + held_out])
+if ranks > 1:
+    faults = [fault for theirs in hvd.allgather_object(faults) for fault in theirs]  # ours
+if faults:
+    sys.exit("\n".join([*sorted(faults), "Replace or remove these files."]) if rank == 0 else 1)
+count = len(others) // ranks  # so that all ranks take as many steps
+x, y = np.stack(images[:count]), labels[training[:count]]
+test = np.stack(images[len(training) :]), labels[held_out]
+del images
 
-keras.utils.set_random_seed(0)
+# The model. The ranks draw different dropout masks, and the broadcast gives them the same weights.
+keras.utils.set_random_seed(rank)
 rate = RATE * ranks**0.5
-model = tf_mixed.autocast(build_model(len(classes)), sample=pixels(files[0])[None])  # ours: float16
+model = tf_mixed.autocast(build_model(len(classes)), sample=x[:1])  # ours: float16
 optimizer = tf_mixed.AdaptiveLossScaleOptimizer(keras.optimizers.Adam(rate))  # ours
 callbacks = [guard := tf_mixed.OverflowGuard()]  # ours: stops and explains if steps keep failing
 if ranks > 1:
@@ -74,26 +117,35 @@ loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 model.compile(optimizer, loss, metrics=["accuracy"], jit_compile=True)
 optimizer.build(model.trainable_weights)  # so that a resume can fill it
 
+# Resume, unless the script or the data has changed.
 is_subclass = not isinstance(model, keras.Sequential | keras.Function)  # saved as weights alone
 name = "model.weights.h5" if is_subclass else "model.keras"
 saved, partial, record = (options.output / file for file in (name, f"partial-{name}", "run.json"))
-inputs = str([names, ranks, *(zlib.crc32(path.read_bytes()) for path in [Path(__file__), *files])])
-run = {"classes": classes.tolist(), "checksum": zlib.crc32(inputs.encode())}
-if saved.exists():  # resume, unless the script or the data has changed
-    if json.loads(record.read_bytes()) != run:
-        sys.exit(f"{saved} is of another script, data or number of ranks. Choose another --output.")
+script, *sums = (zlib.crc32(path.read_bytes()) for path in [Path(__file__), *files])
+steps = done = 0  # `done` counts epochs
+if saved.exists():
+    run = json.loads(record.read_bytes())
+    run = run if "format" in run else upgraded(run, names, sums, script)
+    if run["checksum"] != checksum(names, script, *sums):
+        sys.exit(f"{saved} is of another script, data or both. Choose another --output.")
     model.load_weights(saved)
-elif rank == 0:
-    options.output.mkdir(parents=True, exist_ok=True)
-    record.write_text(json.dumps(run))
-steps = optimizer.iterations.numpy() + optimizer.skipped_steps.numpy()
-done = round(steps / np.ceil(len(x) / BATCH))  # epochs
+    optimizer.learning_rate = rate  # for today's number of ranks
+    steps = int(optimizer.iterations.numpy() + optimizer.skipped_steps.numpy())
+    first_step, first_epoch, steps_per_epoch = run["since"]  # of the launch that saved it
+    done = first_epoch + round((steps - first_step) / steps_per_epoch)
 
+# Only rank 0 writes. It does so under another name first, so that a kill leaves each file whole.
 if rank == 0:
     print(f"{len(files)} images of {len(classes)} classes. {done} epochs are done in {saved}.")
-    # Saved under another name first, so that a kill leaves the last epoch's file whole.
     callbacks += [keras.callbacks.ModelCheckpoint(partial, save_weights_only=is_subclass)]
     callbacks += [keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: partial.replace(saved))]
+if rank == 0 and done < options.epochs:
+    run = {"format": 2, "classes": classes.tolist(), "checksum": checksum(names, script, *sums)}
+    run["since"] = [steps, done, math.ceil(count / BATCH)]
+    options.output.mkdir(parents=True, exist_ok=True)
+    (draft := record.with_name("partial-run.json")).write_text(json.dumps(run))
+    draft.replace(record)
+
 schedule = {"batch_size": BATCH, "initial_epoch": done, "epochs": options.epochs}
 model.fit(x, y, validation_data=test, callbacks=callbacks, verbose=2 * (rank == 0), **schedule)
 sys.exit(guard.message if guard.stopped else 0)

@@ -9,9 +9,13 @@
 # One task for each GPU: change these two together.
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=8
+#SBATCH --mem-per-cpu=4G
 #SBATCH --time=04:00:00
 #SBATCH --output=%x-%j.log
 
 set -euo pipefail
 # Load your site's modules here, the same ones as for `tf-mixed install-horovod`.
-exec srun --mpi=pmix --kill-on-bad-exit "${PYTHON:-.venv/bin/python}" tutorials/starter.py "$@"
+# Slurm 22.05 does not pass --cpus-per-task on to srun.
+exec srun --mpi=pmix --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+  "${PYTHON:-.venv/bin/python}" tutorials/starter.py "$@"

@@ -26,7 +26,7 @@ def traced_step(model, x):
 
 
 def in_stages(model, spec):
-    function = tf.function(lambda x: stages.run(*traced_step(model, x)), autograph=False)
+    function = tf.function(lambda x: stages.run(*traced_step(model, x), []), autograph=False)
     return function.get_concrete_function(spec)
 
 

@@ -9,6 +9,7 @@ from tests import tools
 from tests.horovod.common import assert_like_one_process, data, fit, scenario, sgd, trained, without
 from tf_mixed import internals
 from tf_mixed.fit import split
+from tf_mixed.graph import walk
 
 
 def programs_before(op):
@@ -29,6 +30,38 @@ def buckets_leave_one_after_another(folder):
     ops = step.get_concrete_function(data(0)).graph.get_operations()
     sums = [op for op in ops if "Allreduce" in op.type and "observation" not in op.name]
     assert list(map(programs_before, sums)) == [2, 1]  # the first layer's, and the last's
+
+
+@scenario
+def a_compressed_bucket_is_packed_before_later_stages(folder):
+    def build():
+        keras.utils.set_random_seed(0)
+        return keras.Sequential(
+            [keras.Input((3,)), *(layers.Dense(3, use_bias=False) for _ in "1234")]
+        )
+
+    (x, _), ours, alone = data(0), build(), build()
+    optimizer = hvd.DistributedOptimizer(sgd(), compression=hvd.Compression.fp16, groups=4)
+    ours.compile(optimizer, "mse", jit_compile=True)
+    fit(ours, x, x)
+    alone.compile(sgd(), "mse", run_eagerly=True)
+    alone.fit(x, x, 4, shuffle=False, verbose=0)
+    assert tools.worst_error(ours.get_weights(), alone.get_weights()) < 1e-3
+
+    step = tf.function(split.split_step(ours, ours.train_step), autograph=False)
+    ops = step.get_concrete_function((x, x)).graph.get_operations()
+    stages = list(filter(internals.must_compile, ops))[:4]
+    for kind, counts in (
+        ("peaks", [0, 1, 2, 3]),
+        ("scatter", [0, 0, 1, 2]),
+        ("gather", [0, 0, 0, 1]),
+    ):
+        inputs = {
+            op.inputs[0].op
+            for op in ops
+            if op.type.startswith("Horovod") and op.name.endswith(kind)
+        }
+        assert [len(inputs & walk.ancestors([stage], set(ops))) for stage in stages] == counts
 
 
 @scenario

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 import tf_mixed.horovod as hvd
-from tests.horovod import features, overlap, parting, scenarios  # noqa: F401
+from tests.horovod import features, overlap, parting, scenarios, scoring  # noqa: F401
 from tests.horovod.common import SCENARIOS
 
 if __name__ == "__main__":

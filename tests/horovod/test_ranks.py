@@ -25,6 +25,7 @@ def scenarios_of(*modules):
 LAUNCHES = {
     ("gloo", 2): scenarios_of("scenarios"),  # `be_killed` is last
     ("more", "gloo", 2): scenarios_of("parting", "features", "overlap"),
+    ("scores", "gloo", 2): scenarios_of("scoring"),
     ("long", "gloo", 2): LONG,
     ("mpi", 2): [*CORE, "uneven_shards_and_callbacks_on_rank_0", "be_killed"],
     ("gloo", 4): [*CORE, "collectives", *ON_FOUR, "buckets_leave_one_after_another"],
@@ -42,8 +43,8 @@ def with_launch(*how):
 
 
 def marks(how):
-    """`make test` has the shortest launch, and `make slow-test` one more."""
-    tier = pytest.mark.slow if how == ("gloo", 2) else pytest.mark.full
+    """`make test` has the shortest launch, and `make slow-test` two more."""
+    tier = pytest.mark.slow if how in (("gloo", 2), ("scores", "gloo", 2)) else pytest.mark.full
     return [with_launch(*how), *[tier] * (how != ("mpi", 2))]
 
 

@@ -94,3 +94,15 @@ def test_what_is_missing_is_named_before_the_build(machine, files, fix, capsys):
     assert "for the CPU alone" in said and fix in said
     with pytest.raises(UserError, match=fix):
         machine(has_gpu=False, HOROVOD_GPU_OPERATIONS="NCCL")
+
+
+def test_cuda_13_is_named_before_the_build_and_12_is_preferred(machine, tmp_path, capsys):
+    machine(NVCC, "old/bin/nvcc", *FROM_PIP, has_gpu=False)
+    for folder, release in (("cuda", "13.0"), ("old", "12.9")):
+        text = f"#!/bin/sh\necho Cuda compilation tools, release {release}, V{release}.88\n"
+        (tmp_path / folder / "bin/nvcc").write_text(text)
+    machine()
+    assert "does not run on a V100" in capsys.readouterr().out
+    found = machine(CUDA_HOME=str(tmp_path / "cuda"), CUDA_PATH=str(tmp_path / "old"))
+    assert found["HOROVOD_CUDA_HOME"] == str(tmp_path / "old")
+    assert "Warning" not in capsys.readouterr().out

@@ -27,8 +27,8 @@ SchedulerParameters=sched_interval=2
 # The nodes claim what the batch scripts ask for, so that those run unchanged.
 SlurmdParameters=config_overrides
 GresTypes=gpu
-NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 Port=16818 CPUs=32 Gres=gpu:4
-NodeName=node2 NodeHostname={host} NodeAddr=127.0.0.1 Port=16819 CPUs=32 Gres=gpu:4
+NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 Port=16818 CPUs=32 {memory} Gres=gpu:4
+NodeName=node2 NodeHostname={host} NodeAddr=127.0.0.1 Port=16819 CPUs=32 {memory} Gres=gpu:4
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -59,7 +59,9 @@ class Cluster:
         for index in range(4):  # Slurm hands out any device as a GPU
             (folder / f"gpu{index}").symlink_to(os.devnull)
         host = socket.gethostname().split(".")[0]
-        (folder / "slurm.conf").write_text(SETTINGS.format(host=host, folder=folder))
+        (folder / "slurm.conf").write_text(
+            SETTINGS.format(host=host, folder=folder, memory="RealMemory=131072")
+        )
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3]\n")
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (folder / "munge.key").touch(0o600)

@@ -15,6 +15,7 @@ import pytest
 
 import consistency
 import evidence
+import fields
 import flan_t5
 import segmentation
 import tf_mixed
@@ -57,6 +58,30 @@ def test_the_starter_learns_on_two_ranks(tmp_path):
     model = keras.saving.load_model(tmp_path / "model.keras", compile=False)
     colours = np.float32(list(samples.COLOURS.values()))[:, None, None] * np.ones((64, 64, 1), "f")
     assert np.argmax(model(colours), -1).tolist() == [0, 1]
+
+
+def test_fields_learn_in_raw_units_and_resume_on_fewer_ranks(tmp_path, capsys):
+    pressure = np.random.default_rng(0).normal(1e5, 1e3, (25, 8, 8))
+    rain = (1.03e5 - pressure) * 1e-8
+    rain[:, :3] = np.nan
+    for name, values in (("pressure", pressure), ("rain", rain)):
+        np.save(tmp_path / name, values)
+    flags = [
+        "--inputs",
+        f"{tmp_path}/pressure.npy",
+        f"--target={tmp_path}/rain.npy",
+        "--batch-size=4",
+    ]
+    run(["fields", *flags, "--epochs=20", "--output", tmp_path / "run"], ranks=2)
+    on_two = samples.result(tmp_path / "run")
+    model = keras.saving.load_model(tmp_path / "run/model.keras")
+    errors = model(pressure[20:, ..., None]).numpy()[..., 0] - rain[20:]
+    assert on_two["rmse"] == pytest.approx(np.sqrt(np.nanmean(errors**2)), 0.01)
+    fields.main([*flags, "--epochs=30", f"--output={tmp_path / 'run'}"])
+    assert re.findall(r"Epoch (\d+)", capsys.readouterr().out)[0] == "21"
+    assert samples.result(tmp_path / "run")["rmse"] < on_two["rmse"] < np.nanstd(rain) / 2
+    with pytest.raises(SystemExit, match="not finite"):
+        fields.main([*flags, "--epochs=1", "--precision=stock", f"--output={tmp_path / 'stock'}"])
 
 
 @pytest.mark.full
@@ -260,4 +285,4 @@ def test_the_doctor_passes_on_two_ranks(tmp_path):
     )
     assert result.returncode == 0, (result.stdout + result.stderr)[-6000:]
     report = json.loads((tmp_path / "a.json").read_text())
-    assert len(report) == 21 == result.stdout.count("ok  ") and all(c["passed"] for c in report)
+    assert len(report) == 24 == result.stdout.count("ok  ") and all(c["passed"] for c in report)

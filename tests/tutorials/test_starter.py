@@ -5,6 +5,8 @@ import runpy
 import shutil
 import sys
 
+import keras
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -69,14 +71,37 @@ def test_it_resumes_and_refuses_another_model_or_other_data(start, tmp_path, cap
     assert saved() == before
 
 
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda path: path.write_bytes(path.read_bytes()[:60]), "0.png cannot be read"),
-        (lambda path: Image.new("I;16", (9, 9)).save(path), "more than 8 bits"),
-        (lambda path: shutil.rmtree(path.parent), "in folders such as"),
-    ],
-)
-def test_bad_data_is_named(start, tmp_path, spoil, message):
-    spoil(tmp_path / "data/red/0.png")
-    assert message in start() and not (tmp_path / "run").exists()
+def test_all_bad_files_are_named_at_once(start, tmp_path):
+    (cut := tmp_path / "data/red/0.png").write_bytes(cut.read_bytes()[:60])
+    (tmp_path / "data/blue/0.png").write_bytes(b"")
+    Image.new("F", (9, 9)).save(tmp_path / "data/red/floats.tif")
+    Image.new("RGB", (9, 9)).save(tmp_path / "data/red/notes.pdf")
+    *lines, advice = start().splitlines()
+    assert [line.split()[0] for line in lines] == [
+        "data/blue/0.png",
+        "data/red/0.png",
+        "data/red/floats.tif",
+    ]
+    assert "Replace or remove" in advice and not (tmp_path / "run").exists()
+    shutil.rmtree(tmp_path / "data/red")
+    assert "in folders such as" in start()
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.png", "<u2"), ("a.tif", "<u2"), ("a.tif", ">u2")])
+def test_16_bit_images_keep_their_digits(tmp_path, name, dtype):
+    exec(SOURCE.partition("\nparser = ")[0], functions := {})
+    values = np.random.default_rng(0).integers(0, 4096, (64, 64))
+    Image.fromarray(values.astype(dtype)).save(tmp_path / name)
+    tools.assert_close(functions["pixels"](tmp_path / name)[..., 1] * 257, values, atol=0.01)
+
+
+@pytest.mark.slow
+def test_a_run_of_format_1_on_two_ranks_resumes_on_one(start, tmp_path, capsys):
+    shutil.rmtree(tmp_path / "data")
+    shutil.unpack_archive(tools.ROOT / "tests/data/starter_1.zip", tmp_path)
+    assert start("--epochs=3") == 0 == start("--epochs=4")
+    output = capsys.readouterr().out
+    assert "2 epochs are done" in output and "3 epochs are done" in output
+    optimizer = keras.saving.load_model(tmp_path / "run/model.keras").optimizer
+    assert optimizer.iterations.numpy() == 2 * 1 + 2 * 2
+    assert float(optimizer.learning_rate) == pytest.approx(1e-3)

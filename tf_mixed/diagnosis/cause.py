@@ -15,13 +15,18 @@ from tf_mixed.diagnosis import objectives, probe, recording
 from tf_mixed.diagnosis.batches import Batch
 from tf_mixed.diagnosis.recording import TensorSample
 
+MASKED_NAN = (
+    "A `where` around the result hides a NaN from the loss, but not from its gradient. Replace the "
+    "NaN before the arithmetic, as in `where(isnan(target), 0, target)`, and mask the result after."
+)
+
 
 def explain(model: keras.Model, batches: Sequence[Any], scales: Sequence[float]) -> str:
     """The cause in the first of `batches` that has one. There is a batch per local replica."""
     for data, scale in itertools.product(batches, scales):
         batch = Batch(*keras.utils.unpack_x_y_sample_weight(data))
         try:
-            found = _in_data(batch) or _in_model(model, batch, scale)
+            found = _in_data(model, batch) or _in_model(model, batch, scale)
         except Exception as error:  # a custom step need not fit `call` and `compute_loss`
             return (
                 "The data is finite. The layer could not be found, because the model does not "
@@ -35,14 +40,22 @@ def explain(model: keras.Model, batches: Sequence[Any], scales: Sequence[float])
     )
 
 
-def _in_data(batch: Batch) -> str | None:
+def _in_data(model: keras.Model, batch: Batch) -> str | None:
     for name, part in zip(("inputs", "targets", "sample weights"), batch, strict=True):
         if any(TensorSample.of(tensor).not_finite for tensor in probe.float_tensors(part)):
-            return (
-                f"The cause is bad input data: the {name} hold NaN or infinity. Clean or drop "
-                "those examples."
-            )
+            text = f"The cause is bad input data: the {name} hold NaN or infinity."
+            if _has_finite_loss(model, batch):
+                return f"{text} The loss is finite all the same. {MASKED_NAN}"
+            return f"{text} Clean or drop those examples."
     return None
+
+
+def _has_finite_loss(model: keras.Model, batch: Batch) -> bool:
+    run = recording.record(
+        model, objectives.through_call(model, objectives.own_loss(model)), batch, []
+    )
+    losses = [sample for point, sample in run.points.items() if point.what == "loss"]
+    return bool(losses) and not any(sample.not_finite for sample in losses)
 
 
 def _in_model(model: keras.Model, batch: Batch, scale: float) -> str | None:

@@ -78,14 +78,14 @@ def run(
         else:
             value = in_float32()
         if tf.executing_eagerly() and is_forward:
-            result.path += [_sample(tensor, _OF_PRODUCT) for tensor in (call.operands[0], value)]
+            result.path += [sample(tensor, _OF_PRODUCT) for tensor in (call.operands[0], value)]
             terms = (axes := labelling.of(call)) and labelling.terms(call, axes)
             result.result_bytes += value.shape.num_elements() * value.dtype.size
             result.terms += value.shape.num_elements() * (terms or 1)
         return value
 
     with (
-        _without_effects(),
+        without_effects(),
         probe.watching(model) as state,
         _outputs_noted(model, result, noise),
         handling.on_trial(multiply),
@@ -95,7 +95,7 @@ def run(
         with tape if backward else contextlib.nullcontext():
             _, terms = objective(batch)
         losses = [*(term.loss for term in terms), *state.losses]
-        result.losses = [_sample(floats.widened(loss), _OF_OUTPUT) for loss in losses]
+        result.losses = [sample(floats.widened(loss), _OF_OUTPUT) for loss in losses]
         if backward:
             is_forward = False  # a quantized layer's gradient is a product of its own
             weights = objectives.weights_of(model)
@@ -105,7 +105,7 @@ def run(
 
 
 @contextlib.contextmanager
-def _without_effects() -> Iterator[None]:
+def without_effects() -> Iterator[None]:
     """Keras's stateless scope does not cover TensorFlow's own variables, nor other generators."""
     of_python, of_numpy = random.getstate(), np.random.get_state()
     try:
@@ -132,7 +132,7 @@ def _outputs_noted(model: keras.Layer, result: Run, noise: int | None) -> Iterat
             return output
         if not (output.dtype.is_floating or output.dtype.is_integer or output.dtype.is_bool):
             return output
-        result.outputs.append(values := _sample(output, _OF_OUTPUT))
+        result.outputs.append(values := sample(output, _OF_OUTPUT))
         if noise is None or output.dtype != tf.float32:
             return output
         finite = values[np.isfinite(values)]
@@ -155,7 +155,7 @@ def _outputs_noted(model: keras.Layer, result: Run, noise: int | None) -> Iterat
         yield
 
 
-def _sample(tensor: tf.Tensor, most: int) -> np.ndarray:
+def sample(tensor: tf.Tensor, most: int) -> np.ndarray:
     """The same entries of every tensor of this size. Only those leave the device."""
     with internals.not_recorded():
         flat = tf.reshape(tensor, [-1])
@@ -178,7 +178,7 @@ def _by_layer(model: keras.Layer, of_weight: dict[int, Any]) -> dict[keras.Layer
             counts = [min(size, _OF_GRADIENT) for size in sizes]
             # With these factors, the root mean square is that of all the entries.
             factors = np.sqrt(np.divide(sizes, counts) * np.sum(counts) / np.sum(sizes))
-            parts = [_sample(t, _OF_GRADIENT) * f for t, f in zip(tensors, factors, strict=True)]
+            parts = [sample(t, _OF_GRADIENT) * f for t, f in zip(tensors, factors, strict=True)]
             found[layer] = np.concatenate(parts)
     return found
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_mixed import devices
+from tf_mixed import devices, finite
 from tf_mixed.doctor import machine, ranks, speed, training
 from tf_mixed.errors import UserError
 
@@ -68,6 +68,8 @@ def _examine(report: _Report) -> None:
             return  # they would fight over a GPU
     report.run("versions", machine.versions)
     report.run("device", machine.device)
+    if not report.run("kernels", machine.kernels):
+        return  # nothing else can run
     if not report.run("XLA", machine.compiler):
         os.environ[devices.NO_XLA] = "1"  # so that the rest is tried as it would run after the fix
     has_xla = devices.may_use_xla()
@@ -75,6 +77,9 @@ def _examine(report: _Report) -> None:
     for model, method, compiled in itertools.product(training.MODELS, training.METHODS, modes):
         name = f"{model}, {method}, {'XLA' if compiled else 'no XLA'}"
         report.run(name, training.gradients, model, method, compiled)
+    for compiled in modes:
+        name = f"a spike in a convolution, {'XLA' if compiled else 'no XLA'}"
+        report.run(name, training.spike, compiled)
     timings = speed.Timings()
     for model, compiled in itertools.product(speed.MODELS, reversed(modes)):
         name = f"{model}'s step, {'XLA' if compiled else 'no XLA'}"
@@ -87,10 +92,29 @@ def _examine(report: _Report) -> None:
         report.run("bandwidth", ranks.bandwidth)
 
 
+def verdict(checks: list[Check], among_ranks: bool) -> str:
+    """With the next step."""
+    if failed := [check.name for check in checks if not check.passed]:
+        return (
+            f"Verdict: do not train here yet. Next, do what the line {failed[0]!r} says, since one "
+            "failure often causes the others, and run the doctor again."
+        )
+    if finite.on_cpu():
+        return (
+            "Verdict: all is right on this CPU, which serves to try float16 out but gains no "
+            "speed. Next, run the doctor where you will train, on a node with a GPU."
+        )
+    step = "train as the line 'speed' says, with `tf_mixed.OverflowGuard()`."
+    more = " For several GPUs, first run the doctor on those, under your launcher."
+    return f"Verdict: this machine is ready. Next, {step}{more * (not among_ranks)}"
+
+
 def run(json_path: str | None) -> None:
     """Raises a `UserError` if a check fails. With `json_path` "-", it prints JSON alone."""
     tf.get_logger().setLevel("ERROR")  # it takes several models in a row for retracing
     _examine(report := _Report(is_printed=json_path != "-"))
+    if report.is_printed and report.is_chief:
+        print(verdict(report.checks, report.among_ranks), flush=True)
     text = json.dumps([check._asdict() for check in report.checks], indent=2)
     if json_path == "-" and report.is_chief:
         print(text, flush=True)

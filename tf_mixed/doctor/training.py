@@ -109,3 +109,42 @@ def gradients(name: str, method: str, compiled: bool) -> str:
     if any(moved.any() for moved in movement(3e38)) or not optimizer.last_step_skipped:
         raise UserError(f"A step that overflowed was not skipped. {_FIX}")
     return f"Gradients are within {errors[worst]:.2%} of float32's, and an overflow is skipped."
+
+
+def spike(compiled: bool) -> str:
+    """Runs the convolution that comes closest to `autocast`'s bound on a result.
+
+    That is one large entry in the image and one in the kernel. cuDNN may choose Winograd's
+    algorithm, whose intermediates can be many times larger than any result.
+    """
+    random = np.random.default_rng(0)
+    shapes = (8, 32, 32, 64), (3, 3, 64, 64)
+    x, kernel = (random.normal(0, 1e-3, shape).astype("float32") for shape in shapes)
+    for example in range(len(x)):  # at each place within a tile
+        x[example, 8 + example, 8 + example, 0] = 1e3 * 2 ** (example / len(x))
+    kernel[0, 0, 0, 0] = 1e3
+    (layer := layers.Conv2D(64, 3, padding="same", use_bias=False)).build(x.shape)
+    layer.set_weights([kernel])
+
+    def both_passes(x: tf.Tensor) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x)
+        return [y, *tape.gradient(y, [x, layer.kernel], x)]
+
+    with devices.without_tf32():
+        exact = [np.float64(tensor) for tensor in both_passes(tf.constant(x))]
+    autocast(layer)
+    with payoff.ignored():
+        run = (
+            tf.function(both_passes, jit_compile=True, autograph=False) if compiled else both_passes
+        )
+        pairs = zip(run(tf.constant(x)), exact, strict=True)
+    worst = np.max([np.linalg.norm(np.float64(a) - e) / np.linalg.norm(e) for a, e in pairs])
+    if not worst <= TOLERANCE:
+        raise UserError(
+            f"A convolution under `autocast` is off by {worst:.1%}, as when cuDNN's algorithm "
+            "overflows within. Give `autocast` the argument `keep_float32=[keras.layers.Conv2D]` "
+            "for images with such spikes. Report it as a bug, with the output of `--json`."
+        )
+    return f"The result and the gradients are within {worst:.2%} of float32's."

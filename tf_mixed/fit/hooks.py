@@ -1,9 +1,10 @@
 """Every patch of Keras's `fit`.
 
-Importing this module wraps three of Keras's public methods. They behave as before for a model that
+Importing this module wraps four of Keras's public methods. They behave as before for a model that
 has none of our optimizers and callbacks.
 
     Model.fit                     notes which model is in `fit`, and detaches its clients at the end
+    Model.evaluate                ends what `edit_logs_of_evaluate` began
     Model.make_train_function     calls the functions in `AFTER_TRAIN_FUNCTION`
     CallbackList.on_train_begin   calls the functions in `BEFORE_CALLBACKS`, and notes the list
 
@@ -12,6 +13,7 @@ has none of our optimizers and callbacks.
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import warnings
@@ -33,6 +35,10 @@ BEFORE_CALLBACKS: list[Callable[[keras.Model, CallbackList], None]] = []
 _MODEL_IN_FIT = contextvars.ContextVar[keras.Model | None]("model_in_fit", default=None)
 # The lists whose `on_train_begin` is running, the outermost first. A list may hold another.
 _OPEN_LISTS = contextvars.ContextVar[tuple[CallbackList, ...]]("open_lists", default=())
+_AFTER_BEGIN = contextvars.ContextVar[list[Callable[[CallbackList], None]] | None](
+    "after_begin", default=None
+)
+_EVALUATION = contextvars.ContextVar[contextlib.ExitStack | None]("evaluation", default=None)
 _IS_OUR_CALL = contextvars.ContextVar("is_our_call", default=False)  # of `make_train_function`
 _ATTACHED = "_tf_mixed_runner"  # a model's attribute, while its runner has clients
 
@@ -74,11 +80,39 @@ def all_callbacks() -> list[keras.callbacks.Callback]:
 def call_after_callbacks(function: Callable[[], None]) -> None:
     """For use in `on_train_begin`. Calls `function` after every callback's `on_train_end`."""
     for callbacks in _OPEN_LISTS.get()[:1]:
-        callbacks.callbacks.append(_Last(on_train_end=lambda logs: function()))
+        callbacks.callbacks.append(_Last(function))
 
 
-class _Last(keras.callbacks.LambdaCallback):
+def call_after_begin(function: Callable[[CallbackList], None]) -> None:
+    """For use in `on_train_begin`. Calls `function` with the list, when all in it have begun."""
+    if (functions := _AFTER_BEGIN.get()) is not None:
+        functions.append(function)
+
+
+def holds(callback: keras.callbacks.Callback, kind: type) -> bool:
+    """Whether it is of that kind, or is a list with such a callback at any depth."""
+    if isinstance(callback, CallbackList):
+        return any(holds(member, kind) for member in callback.callbacks)
+    return isinstance(callback, kind)
+
+
+def edit_logs_of_evaluate(model: keras.Model, edit: Callable[[Any], Any]) -> None:
+    """For use in `on_test_begin`. `evaluate` returns what `edit` makes of its logs."""
+    if stack := _EVALUATION.get():
+        stack.enter_context(internals.final_logs_edited(model, edit))
+
+
+class OneRunCallback(keras.callbacks.Callback):
     """Serves one run, and is removed from its list before the next."""
+
+
+class _Last(OneRunCallback):
+    def __init__(self, function: Callable[[], None]) -> None:
+        super().__init__()
+        self._function = function
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._function()
 
 
 def attempts_of(model: keras.Model) -> Attempts | None:
@@ -136,6 +170,12 @@ def _fit(original: Callable[[], Any], model: keras.Model) -> Any:
         detach_all(model)  # after an exception, Keras calls no `on_train_end`
 
 
+@_wraps(keras.Model, "evaluate")
+def _evaluate(original: Callable[[], Any], model: keras.Model) -> Any:
+    with contextlib.ExitStack() as stack, scopes.assigned(_EVALUATION, stack):
+        return original()
+
+
 @_wraps(keras.Model, "make_train_function")
 def _make_train_function(original: Callable[[], Any], model: keras.Model) -> Any:
     result = original()
@@ -165,10 +205,18 @@ def _reattach(model: keras.Model) -> None:
 
 @_wraps(CallbackList, "on_train_begin")
 def _on_train_begin(original: Callable[[], Any], callbacks: CallbackList) -> Any:
-    callbacks.callbacks[:] = [c for c in callbacks.callbacks if not isinstance(c, _Last)]
+    callbacks.callbacks[:] = [c for c in callbacks.callbacks if not isinstance(c, OneRunCallback)]
     if (model := _MODEL_IN_FIT.get()) is not None:
         _MODEL_IN_FIT.set(None)  # only the first list to begin is that of `fit` itself
         for hook in BEFORE_CALLBACKS:
             hook(model, callbacks)
-    with scopes.assigned(_OPEN_LISTS, (*_OPEN_LISTS.get(), callbacks)):
-        return original()
+    outer = _OPEN_LISTS.get()
+    functions: list[Callable[[CallbackList], None]] = []
+    with scopes.assigned(_OPEN_LISTS, (*outer, callbacks)):
+        if outer:
+            return original()
+        with scopes.assigned(_AFTER_BEGIN, functions):
+            result = original()
+    for function in functions:
+        function(callbacks)
+    return result

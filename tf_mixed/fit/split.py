@@ -79,9 +79,13 @@ def split_step(model: keras.Model, step: Callable[[Any], Any]) -> Callable[[Any]
             )
             return step(data)
         buckets = [bucket for call in part.deferred for bucket in call.buckets]
-        logs, tensors = stages.run(traced, buckets) if len(buckets) > 1 else traced()
+        calls: list[tf.Operation] = []
+        logs, tensors = stages.run(traced, buckets, calls) if len(buckets) > 1 else traced()
+        earlier = len(calls and calls[0].graph.get_operations())
         for call, arguments in zip(part.deferred, tensors, strict=True):
             call.function(*arguments)
+        if calls:
+            stages.send_before_later_stages(calls, calls[0].graph.get_operations()[earlier:])
         return logs
 
     return in_two_parts

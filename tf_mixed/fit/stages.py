@@ -6,6 +6,7 @@ of its own, with the ops that it needs and that no earlier bucket needed.
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -25,8 +26,11 @@ _MOST_AXES = 8
 Stages = dict[tf.Operation, int]
 
 
-def run(traced: Any, buckets: Sequence[Sequence[tf.Tensor]]) -> Any:
-    """Returns what `traced()` would. Each bucket is a list of tensors of its graph."""
+def run(traced: Any, buckets: Sequence[Sequence[tf.Tensor]], calls: list[tf.Operation]) -> Any:
+    """Returns what `traced()` would. Each bucket is a list of tensors of its graph.
+
+    It adds the op that runs each stage to `calls`.
+    """
     graph = traced.graph
     captured = {inner.ref(): outer for outer, inner in graph.captures}
     # Bypass each output's Identity op, which would wait for all side effects.
@@ -61,12 +65,32 @@ def run(traced: Any, buckets: Sequence[Sequence[tf.Tensor]]) -> Any:
         compiled = tf.function(body, jit_compile=True, autograph=False).get_concrete_function()
         with tf.control_dependencies(previous[:1]):
             previous = compiled()
+        calls += [tensor.op for tensor in previous[:1]]
         known.update(zip((tensor.ref() for tensor in outputs), previous, strict=True))
 
     def result(item: Any) -> Any:
         return None if item is None else known[results[item.ref()].ref()]
 
     return tf.nest.map_structure(result, graph.structured_outputs, expand_composites=True)
+
+
+def send_before_later_stages(calls: Sequence[tf.Operation], ops: Sequence[tf.Operation]) -> None:
+    """Has each stage start only when the last one's bucket is on its way. `ops` follow the stages.
+
+    A GPU runs kernels in the order of their launch, and a stage launches all of its own at once. So
+    a bucket, or a kernel that packs it, could otherwise wait behind the whole backward pass. What
+    needs the result of a collective goes one stage later, so that this collective overlaps too.
+    """
+    due = {call: stage for stage, call in enumerate(calls, 1)}  # the stage that each should precede
+    inputs: dict[int, list[tf.Operation]] = collections.defaultdict(list)
+    for op in ops:
+        if known := [due[other] for other in walk.predecessors(op) if other in due]:
+            due[op] = (stage := max(known)) + (is_collective := op.type.startswith("Horovod"))
+            inputs[stage] += [t.op for t in op.inputs if is_collective and t.op in due]
+    for stage, call in enumerate(calls):
+        # An op cannot wait for another to start. With a step in between, the collective is first.
+        if inputs[stage]:
+            internals.run_one_step_after(call, inputs[stage])
 
 
 def assign(ops: Sequence[tf.Operation], buckets: Sequence[Sequence[tf.Tensor]]) -> Stages:

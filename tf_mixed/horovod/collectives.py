@@ -19,6 +19,7 @@ import tensorflow as tf
 from tf_mixed import devices, floats, internals
 from tf_mixed.errors import UserError
 from tf_mixed.horovod import compression as float16
+from tf_mixed.horovod import layer_state
 from tf_mixed.horovod.team import Team
 
 _Collective = TypeVar("_Collective", bound=Callable[..., Any])
@@ -318,4 +319,5 @@ def broadcast_(
         if not internals.is_seed(variable):
             label = f"Horovod_{name or 'broadcast'}_{index}"
             variable.assign(broadcast(variable, root_rank, label, process_set=process_set))
+    layer_state.after_broadcast(variables)
     return list(map(_tensor, variables))

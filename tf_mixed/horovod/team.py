@@ -61,6 +61,10 @@ class Team:
         """Whether it has other ranks, or may get some later, as in an elastic job."""
         return len(self.ranks) > 1 or (self.is_global and is_elastic())
 
+    @property
+    def is_first(self) -> bool:
+        return bool(raw.rank() == self.ranks[0])
+
     def require_registered(self) -> None:
         if self.process_set.process_set_id is None:
             raise ValueError(
@@ -95,9 +99,8 @@ class Team:
         values = raw.allgather_object(value, name=name, process_set=self.process_set)
         return dict(zip(self.ranks, values, strict=True))
 
-    def differentiable_sum(self) -> Callable[[tf.Tensor], tf.Tensor]:
+    def differentiable_sum(self, prefix: str) -> Callable[[tf.Tensor], tf.Tensor]:
         """A sum over ranks whose backward pass has a stable name too."""
-        prefix = new_prefix("sum")
 
         def total(tensor: tf.Tensor, direction: str) -> tf.Tensor:
             return self.run(raw.allreduce, f"{prefix}_{direction}", tensor, op=raw.Sum)

@@ -121,7 +121,6 @@ class Voter(Client):
         elif len(set(ready.values())) > 1:
             if next(iter(ready.values())) < max(ready.values()):
                 raise ValueError(f"The first epoch is {epochs}. {advice}")
-            # The first rank has resumed alone, as under `BackupAndRestore`.
             warnings.warn(
                 f"The first epoch is {epochs}, and all will stop with the first rank. {advice}",
                 stacklevel=2,

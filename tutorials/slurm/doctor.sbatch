@@ -7,11 +7,15 @@
 # One task for each GPU: change these two together.
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
-#SBATCH --time=00:15:00
+#SBATCH --cpus-per-task=8
+#SBATCH --mem-per-cpu=4G
+#SBATCH --time=00:30:00
 #SBATCH --output=%x-%j.log
 
 set -euo pipefail
 # Load your site's modules here, the same ones as for `tf-mixed install-horovod`.
 python=${PYTHON:-.venv/bin/python}
 
-exec srun --mpi=pmix "$python" -m tf_mixed doctor --json "doctor-$SLURM_JOB_ID.json"
+# Slurm 22.05 does not pass --cpus-per-task on to srun.
+exec srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+  "$python" -m tf_mixed doctor --json "doctor-$SLURM_JOB_ID.json"

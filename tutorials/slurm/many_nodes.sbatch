@@ -8,6 +8,7 @@
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=8
+#SBATCH --mem-per-cpu=4G
 #SBATCH --time=04:00:00
 # Five minutes before the limit, the run saves and the job queues again, with the same log.
 #SBATCH --signal=B:USR1@300

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from typing import Any
 
 import horovod.tensorflow as raw
@@ -10,16 +11,20 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import devices, internals, settings
-from tf_mixed.horovod import sharing
+from tf_mixed.diagnosis import probe
+from tf_mixed.horovod import layer_state, sharing
 from tf_mixed.horovod.callbacks.lockstep import CHECK_EVERY, LockstepCallback
 from tf_mixed.horovod.team import Team
 from tf_mixed.optimizers.base import pending_state
+
+_COMPARED: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
 class BroadcastGlobalVariablesCallback(LockstepCallback):
     """Copies one rank's weights, optimizer state and scales to all, before the first update.
 
-    It then checks that their weights stay equal. Give it to every rank.
+    It then checks that they compute the same, and that their weights stay equal. Give it to every
+    rank.
 
     Args:
         root_rank: The rank whose state is copied.
@@ -81,8 +86,28 @@ class BroadcastGlobalVariablesCallback(LockstepCallback):
             model.optimizer.build(model.trainable_variables)
         variables = [*model.weights, *sharing.state_of(optimizers, self.team)]
         shared = sharing.shared(variables, optimizers, self.local_variables)
+        layer_state.watch(internals.all_layers(model))
         with devices.on(self.device):
             sharing.copy_from(self.root_rank, shared, self.team)
+        if self.check_every and (
+            name := self._unlike_preprocessing() or self._unlike_outputs(batch)
+        ):
+            raise ValueError(
+                f"The ranks would train different models: something outside the variables differs "
+                f"between them, {name}. {layer_state.ADVICE} If that is "
+                "meant, pass the broadcast callback `check_every=None`."
+            )
+
+    def _unlike_outputs(self, batch: Any) -> str:
+        """This takes an eager pass, so a model that has passed it once is not tried again."""
+        model, team = self.model, self._voting
+        can_compare = batch is not None and probe.has_call(model) and not self._local()
+        each = team.gather((can_compare, model in _COMPARED), "to_compare").values()
+        if not all(can for can, _ in each) or all(was_compared for _, was_compared in each):
+            return ""
+        if not (name := layer_state.unlike_outputs(model, batch, team)):
+            _COMPARED.add(model)
+        return name
 
     def _on_any_rank(self, condition: bool) -> bool:
         return any(self.team.gather(condition, "condition").values())

@@ -5,13 +5,16 @@ Importing this module registers the hooks at its end, which prepare such a `fit`
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import horovod.tensorflow as raw
 import keras
 
-from tf_mixed import checking
+from tf_mixed import checking, sync_batch_norm
 from tf_mixed.fit import hooks
+from tf_mixed.horovod import layer_state
+from tf_mixed.horovod.callbacks import resuming
 from tf_mixed.horovod.group import groups_of
 from tf_mixed.horovod.sharing import WeightChecker
 from tf_mixed.horovod.team import Team
@@ -30,11 +33,31 @@ class LockstepCallback(keras.callbacks.Callback):
         super().__init__()
         self.root_rank = 0
         self.check_every: int | None = CHECK_EVERY
-        self.team = Team()
+        self.team = self._voting = Team()
         self.local_variables: list[Any] = []
 
     def before_first_step(self, batch: Any) -> None:
         """Is called once in each `fit`. The batch is None if that ends without a step."""
+        if self.check_every and (name := self._unlike_preprocessing()):
+            warnings.warn(
+                f"The ranks train different models: they differ {name}. {layer_state.ADVICE}",
+                stacklevel=2,
+            )
+
+    def _local(self) -> list[Any]:
+        own = (variable for group in groups_of(self.model) for variable in group.exchange.local())
+        return [*self.local_variables, *own]
+
+    def _unlike_preprocessing(self) -> str:
+        return layer_state.unlike_preprocessing(self.model, self._voting, self._local())
+
+    def _after_begin(self, callbacks: keras.callbacks.CallbackList) -> None:
+        resuming.follow_first_rank(
+            self.model,
+            self._voting,
+            copies_rates=self.broadcasts and self.root_rank == self._voting.ranks[0],
+        )
+        resuming.leave_one_writer(callbacks, self._voting, bool(self._local()))
 
     def on_train_begin(self, logs: Any = None) -> None:
         model, self._voter = self.model, None
@@ -43,6 +66,8 @@ class LockstepCallback(keras.callbacks.Callback):
         team = next((t for t in teams if t.is_global), teams[0]) if teams else self.team
         if not (team.is_distributed or (self.broadcasts and self.team.is_distributed)):
             return
+        self._voting = team
+        hooks.call_after_begin(self._after_begin)
         checker = WeightChecker(
             model, team, self.local_variables, self.check_every, self.root_rank, self.broadcasts
         )
@@ -70,6 +95,7 @@ class LockstepCallback(keras.callbacks.Callback):
 
 
 def _prepare_train_function(model: keras.Model) -> None:
+    sync_batch_norm.number_layers(model.weights)
     for index, group in enumerate(groups_of(model)):
         group.index_in_model = index
     if _has_distributed_optimizer(model):
@@ -82,7 +108,7 @@ def _prepare_train_function(model: keras.Model) -> None:
 
 
 def _add_to_fit(model: keras.Model, callbacks: keras.callbacks.CallbackList) -> None:
-    if _has_distributed_optimizer(model) and not _holds_lockstep(callbacks):
+    if _has_distributed_optimizer(model) and not hooks.holds(callbacks, LockstepCallback):
         callbacks.callbacks.insert(0, callback := LockstepCallback())
         callback.set_model(model)
 
@@ -90,12 +116,6 @@ def _add_to_fit(model: keras.Model, callbacks: keras.callbacks.CallbackList) -> 
 def _has_distributed_optimizer(model: keras.Model) -> bool:
     """A tape's group does not count. A rank that has not taken a step yet would lack it."""
     return any(group.needs_split and not group.by_tape for group in groups_of(model))
-
-
-def _holds_lockstep(callback: keras.callbacks.Callback) -> bool:
-    if isinstance(callback, keras.callbacks.CallbackList):
-        return any(map(_holds_lockstep, callback.callbacks))
-    return isinstance(callback, LockstepCallback)
 
 
 def _gather_from_all(value: Any) -> list[Any]:

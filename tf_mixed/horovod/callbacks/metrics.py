@@ -6,38 +6,68 @@ from typing import Any
 
 import horovod.tensorflow as raw
 import keras
-import numpy as np
 
 from tf_mixed import devices
-from tf_mixed.horovod import vote
+from tf_mixed.fit import hooks
+from tf_mixed.fit.runner import Client
+from tf_mixed.horovod import scores, vote
 from tf_mixed.horovod.team import Team
 
 
 class MetricAverageCallback(keras.callbacks.Callback):
-    """Replaces each epoch's logs by their averages over the ranks that have them.
+    """Replaces the logs of each epoch, or of `evaluate`, by the scores of all ranks' data.
 
-    Put it before the callbacks that read the logs, such as `ReduceLROnPlateau`.
+    It adds up the states of the metrics, so shards may differ in size and in kind. Any other log is
+    averaged over the ranks that have it. Give it to every rank, before the callbacks that read the
+    logs, such as `ReduceLROnPlateau`.
 
     Args:
         device: The device for the exchange.
-        process_set: The ranks to average over.
+        process_set: The ranks to score over.
     """
 
     def __init__(self, device: str = "", process_set: Any = raw.global_process_set) -> None:
         super().__init__()
         self.device, self._team = device, Team(process_set)
+        self._snapshots: dict[str, scores.Snapshot] = {}  # by the prefix of their logs
+        self._params_of_epoch: Any = None  # each `fit` and each `evaluate` sets new `params`
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self._team.is_distributed and self.model.compiled:
+            hooks.attach(self.model, Client(logs=self._note_training))
+
+    def on_train_end(self, logs: Any = None) -> None:
+        hooks.detach_all(self.model)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._snapshots, self._params_of_epoch = {}, self.params
+
+    def _note_training(self, is_epoch_end: bool) -> dict[str, float]:
+        """Validation is about to reset the metrics."""
+        if is_epoch_end:
+            self._snapshots[""] = scores.Snapshot.of(self.model)
+        return {}
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self.params is not self._params_of_epoch and self._team.is_distributed:
+            hooks.edit_logs_of_evaluate(self.model, self._of_evaluate)
+
+    def _of_evaluate(self, logs: dict[str, Any]) -> dict[str, Any]:
+        return {**logs, **self._combined(logs, {"": scores.Snapshot.of(self.model)})}
+
+    def on_test_end(self, logs: Any = None) -> None:
+        # No collective yet: some ranks may have no validation data.
+        if self.params is self._params_of_epoch:
+            self._snapshots["val_"] = scores.Snapshot.of(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if not vote.end_epoch_on_all_ranks(self.model):
-            return
-        logs = {} if logs is None else logs
-        arrays = {name: np.asarray(value) for name, value in logs.items()}
-        numbers = {name: value for name, value in arrays.items() if value.dtype.kind in "fiu"}
+        if vote.end_epoch_on_all_ranks(self.model):
+            logs = {} if logs is None else logs
+            logs.update(self._combined(logs, self._snapshots))
+
+    def _combined(self, logs: dict[str, Any], snapshots: dict[str, scores.Snapshot]) -> Any:
         with devices.on(self.device):
-            ranks = self._team.gather(numbers, "logs").values()
-        for name in {name: None for theirs in ranks for name in theirs}:
-            mean = np.mean([theirs[name] for theirs in ranks if name in theirs], axis=0)
-            logs[name] = mean if mean.ndim else float(mean)
+            return scores.combined(self.model, logs, snapshots, self._team)
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):

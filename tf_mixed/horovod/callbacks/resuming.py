@@ -1,0 +1,81 @@
+"""Has Keras's `BackupAndRestore` and `ModelCheckpoint` work on many ranks."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import horovod.tensorflow as raw
+import keras
+from keras.callbacks import BackupAndRestore, CallbackList, ModelCheckpoint
+
+from tf_mixed import internals
+from tf_mixed.horovod.team import Team
+
+
+def follow_first_rank(model: keras.Model, team: Team, copies_rates: bool) -> None:
+    """Takes over the epoch that the first rank has restored, and its learning rates.
+
+    A schedule's callback reads the rate before the broadcast, to correct the momentum after it.
+    """
+    members = [m for o in internals.optimizers_of(model) for m in internals.members(o)]
+    members = [member for member in members if not internals.has_schedule(member)]
+    own = (internals.restored_epoch(model), [float(member.learning_rate) for member in members])
+    epoch, rates = next(iter(team.gather(own, "start").values()))
+    if epoch:
+        internals.set_restored_epoch(model, epoch)
+    for member, rate in zip(members, rates if copies_rates else (), strict=False):
+        member.learning_rate = rate
+
+
+def leave_one_writer(callbacks: CallbackList, team: Team, has_local_variables: bool) -> None:
+    """Where several ranks would write one file, only the first keeps its callback.
+
+    Call it when all callbacks have begun, and so have restored what they can.
+    """
+    found = list(_writers(callbacks))
+    paths = team.gather([path for *_, path in found], "written_paths")
+    everyone = [path for theirs in paths.values() for path in set(theirs)]
+    for path in sorted({path for path in everyone if everyone.count(path) > 1}):
+        is_taken = _is_shared_with_earlier_rank(path, [r for r in paths if path in paths[r]], team)
+        if any(team.gather(is_taken and has_local_variables, "loses_local").values()):
+            raise ValueError(
+                f"Several ranks would save to {path}, and each has local variables. Give every "
+                "rank a path of its own, with `hvd.rank()` in it."
+            )
+        for holder, callback, own in found:
+            if is_taken and own == path:
+                holder.callbacks.remove(callback)
+
+
+def _writers(holder: CallbackList) -> Iterator[tuple[CallbackList, keras.callbacks.Callback, str]]:
+    for callback in holder.callbacks:
+        if isinstance(callback, CallbackList):
+            yield from _writers(callback)
+        elif isinstance(callback, BackupAndRestore):
+            yield holder, callback, _absolute(callback.backup_dir)
+        elif type(callback) is ModelCheckpoint:  # a subclass may know of ranks
+            yield holder, callback, _absolute(callback.filepath)
+
+
+def _absolute(path: str | os.PathLike[str]) -> str:
+    return str(path) if "://" in str(path) else os.path.realpath(path)
+
+
+def _is_shared_with_earlier_rank(path: str, ranks: list[int], team: Team) -> bool:
+    """One path may be another disk on each node. So each rank leaves a mark for the others."""
+    if "://" in path:
+        return raw.rank() in ranks[1:]
+    folder = next(parent for parent in Path(path).parents if parent.is_dir())
+    mark = folder / f".tf_mixed-{uuid.uuid4().hex}"
+    try:
+        if raw.rank() in ranks:
+            mark.touch()
+        marks = team.gather(mark, "marks")
+        is_shared = raw.rank() in ranks and any(marks[r].exists() for r in ranks if r < raw.rank())
+        team.gather(None, "marks_seen")
+    finally:
+        mark.unlink(missing_ok=True)
+    return is_shared
