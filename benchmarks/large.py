@@ -34,6 +34,7 @@ METHODS = {
     "autocast": "float32",
     "autocast-float16": "float16",
     "autocast-int8": "float16",
+    "autocast-int8-inputs": "float16",  # Keras's default, which also rounds each layer's inputs
 }
 _STEPS, _RANK, _T5 = 5, 8, "google/flan-t5-small"
 _ENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -104,11 +105,12 @@ def prepared(name: str, method: str, is_large: bool = False) -> Task:
     task = MODELS[name](METHODS[method], is_large)
     if method.startswith("autocast"):
         tf_mixed.autocast(task.model)
-    if method.endswith("int8"):
+    if "int8" in method:
+        only_weights = {} if method.endswith("inputs") else {"activation_quantizer": None}
         kinds = (keras.layers.Dense, keras.layers.EinsumDense)
         for layer in internals.all_layers(task.model):
             if isinstance(layer, kinds) and "head" not in layer.name:
-                layer.quantize("int8")
+                layer.quantize(config=keras.quantizers.Int8QuantizationConfig(**only_weights))
     with_adapters(task.model)
     return task
 

@@ -69,7 +69,9 @@ def gated(large: bool) -> Workload:
 def decoder(large: bool, quantized: str = "") -> Workload:
     model = Llama(2048, 4, 8000) if large else Llama(128, 2, 1000)
     if quantized:
-        model.quantize(quantized, filters=lambda layer: not isinstance(layer, RmsNorm))
+        kind = getattr(keras.quantizers, f"{quantized.title()}QuantizationConfig")
+        config = kind(activation_quantizer=None)
+        model.quantize(config=config, filters=lambda layer: not isinstance(layer, RmsNorm))
     return _language_model(model, 1, 256 if large else 64)
 
 

@@ -56,9 +56,10 @@ def load(preset: str, weights: str, length: int) -> keras.Model:
     model = keras_hub.models.CausalLM.from_preset(preset, dtype=dtype)
     model.preprocessor.sequence_length = length
     model = tf_mixed.autocast(model)  # ours: float32's range, with the weights as they are stored
-    if weights == "int8":  # not the embedding, through which Keras would pass no gradient
+    if weights == "int8":  # by default, Keras would also round each layer's inputs
         dense = (keras.layers.Dense, keras.layers.EinsumDense)
-        model.quantize("int8", filters=lambda layer: isinstance(layer, dense))
+        config = keras.quantizers.Int8QuantizationConfig(activation_quantizer=None)
+        model.quantize(config=config, filters=lambda layer: isinstance(layer, dense))
     return model
 
 
@@ -115,7 +116,7 @@ def main(arguments: list[str] | None = None) -> None:
         how = {"batch_size": options.batch_size, "callbacks": scoring, "verbose": 0}
         say(f"{title}, the held-out loss is {model.evaluate(held_out, **how)[0]:.4f}.")
         prompt = options.prompt or " ".join(texts[0].split()[:4])
-        say(model.generate(prompt, max_length=options.length))
+        say(model.generate(prompt, max_length=len(model.preprocessor.tokenizer(prompt)) + 16))
 
     report("Before")
     how = {"batch_size": options.batch_size, "epochs": options.epochs, "verbose": 2 * (rank == 0)}

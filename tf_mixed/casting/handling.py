@@ -131,12 +131,12 @@ class AutocastCall:
             reason = reason or "its rounding does harm"
         if _TRIAL.get():
             return self._on_trial(place, call, bool(reason))
-        stored = stored_products.as_einsum(call)
+        stored = [storage.stored_dtype(x) for x in call.operands if "Conv" not in call.op_type]
         reason = reason or payoff.reason_for_float32(
             call,
             clusters.could_fuse(call, self._marked_shapes),
             self.size,
-            is_stored_narrow=stored is not None and stored.operands[1].dtype == self.dtype,
+            is_stored_narrow=self.dtype in stored,
         )
         ledger = remembered.current() if self.dtype == "float16" else None
         number = ledger.next_number() if ledger else None
@@ -213,6 +213,8 @@ class AutocastCall:
 
 
 def _in_float32(call: Call) -> tf.Tensor:
+    if tf.executing_eagerly() and not internals.is_recorded(call.operands):
+        return calls.run(call)  # a stored weight has been widened already, and no tape keeps that
     stored = stored_products.as_einsum(call)
     return stored_products.multiply(tf.float32, stored) if stored else calls.run(call)
 

@@ -14,7 +14,7 @@ import contextvars
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -28,6 +28,11 @@ _FEW_ENTRIES = 2**24
 _NARROW = "_tf_mixed_narrow"  # the attribute of a widened tensor
 # What the running layer has read, so that eager code widens each weight once. None outside a layer.
 _READS = contextvars.ContextVar[dict[Hashable, tf.Tensor] | None]("reads", default=None)
+
+
+class _NarrowForm(NamedTuple):
+    dtype: str
+    make: Callable[[], tf.Tensor]
 
 
 class StoredVariable(keras.Variable):
@@ -70,13 +75,18 @@ def _widened(read: Callable[[], tf.Tensor], is_weight: bool = True) -> tf.Tensor
     with internals.not_recorded(), tf.name_scope(linearity.SELF_SCALED):
         wide = tf.cast(narrow := tf.stop_gradient(read()), tf.float32)
     if is_weight:
-        setattr(wide, _NARROW, narrow)
+        setattr(wide, _NARROW, _NarrowForm(narrow.dtype.name, lambda: narrow))
     return wide
 
 
-def narrow_form(tensor: Any) -> tf.Tensor | None:
-    """The 16-bit tensor, if this is a stored weight, perhaps reshaped or transposed."""
-    return getattr(tensor, _NARROW) if hasattr(tensor, _NARROW) else None
+def stored_dtype(tensor: Any) -> str:
+    """Empty unless it is a stored weight, perhaps reshaped or transposed."""
+    return str(getattr(tensor, _NARROW).dtype) if hasattr(tensor, _NARROW) else ""
+
+
+def narrow_form(tensor: tf.Tensor) -> tf.Tensor:
+    with tf.name_scope(linearity.SELF_SCALED):
+        return getattr(tensor, _NARROW).make()
 
 
 def store(variable: keras.Variable) -> None:
@@ -145,10 +155,13 @@ def _passing_narrow_form(function: Callable[..., tf.Tensor]) -> Callable[..., tf
             return function(*args, **kwargs)
         first = args[0].value if isinstance(args[0], StoredVariable) else args[0]
         result = function(first, *args[1:], **kwargs)
-        if (narrow := narrow_form(first)) is not None:
+        if dtype := stored_dtype(first):
             unnamed = {key: value for key, value in kwargs.items() if key != "name"}
-            with tf.name_scope(linearity.SELF_SCALED):
-                setattr(result, _NARROW, function(narrow, *args[1:2], **unnamed))
+            # The new form must not hold on to `args`, which has the float32 tensor.
+            make, second = getattr(first, _NARROW).make, args[1:2]
+            setattr(
+                result, _NARROW, _NarrowForm(dtype, lambda: function(make(), *second, **unnamed))
+            )
         return result
 
     return wrapper

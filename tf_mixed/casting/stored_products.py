@@ -32,12 +32,12 @@ _PADDING = 7  # rows. Tensor cores take eight at a time.
 
 def as_einsum(call: Call) -> Call | None:
     """The product of the data and the 16-bit form of the weight, if it is such a product."""
-    narrow = list(map(storage.narrow_form, call.operands))
-    if sum(x is not None for x in narrow) != 1 or "Conv" in call.op_type:
+    is_stored = [bool(storage.stored_dtype(operand)) for operand in call.operands]
+    if sum(is_stored) != 1 or "Conv" in call.op_type:
         return None
     if (axes := labelling.of(call)) is None:
         return None
-    index = int(narrow[1] is not None)
+    index = is_stored.index(True)
     data, weight = call.operands[1 - index], call.operands[index]
     lengths = dict(zip(axes[index], weight.shape, strict=True))
     for label, length in zip(axes[1 - index], data.shape, strict=True):
@@ -46,7 +46,8 @@ def as_einsum(call: Call) -> Call | None:
             return None
     letters = dict(zip(dict.fromkeys([*axes[0], *axes[1]]), string.ascii_letters, strict=False))
     texts = ["".join(map(letters.__getitem__, axes[i])) for i in (1 - index, index, 2)]
-    return Call("Einsum", [data, narrow[index]], {"equation": "{},{}->{}".format(*texts)})
+    equation = "{},{}->{}".format(*texts)
+    return Call("Einsum", [data, storage.narrow_form(weight)], {"equation": equation})
 
 
 def multiply(
