@@ -850,9 +850,13 @@ def _wrap_custom_gradient() -> None:
             result, backward = function(*args)
             context = choose()
 
-            def gradient(*upstream: Any) -> Any:
+            def gradient(upstream: Any) -> Any:
+                own = backward
+                if in_xla():  # else XLA keeps each kernel that the forward pass has dequantized
+                    upstream, *weights = shared_barrier([upstream, *args[1:]])
+                    own = function(args[0], *weights)[1]
                 with context():
-                    return backward(*upstream)
+                    return own(upstream)
 
             return result, gradient
 
