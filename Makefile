@@ -71,11 +71,12 @@ bench: .venv/bench horovod
 
 COUNTED ?= convnet transformer frozen residual gated lora generate resnet50
 METHODS ?= float32 stock per-layer autocast
+STORED ?= float16 autocast-float16 autocast-bfloat16 autocast-int8 autocast-int4
 PLAIN ?= residual transformer
 counts: .venv/demo .venv-cuda/installed
 	rm -rf build/counts
 	$(if $(COUNTED),$(BIN)/python -m benchmarks.export build/counts --gpu --models $(COUNTED) \
-		--methods $(METHODS))
+		--methods $(METHODS) $(STORED))
 	$(if $(PLAIN),$(BIN)/python -m benchmarks.plain_graphs build/counts --models $(PLAIN))
 	.venv-cuda/bin/python -m benchmarks.counts build/counts/*
 

@@ -19,6 +19,7 @@ nav:
       - tutorials/README.md
   - Use:
       - docs/autocast.md
+      - docs/large-models.md
       - docs/optimizers.md
       - docs/diagnosis.md
       - docs/horovod.md

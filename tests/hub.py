@@ -62,6 +62,7 @@ class Backbone(keras.Model):
             )
 
 
+@keras.saving.register_keras_serializable("tests")
 class Preprocessor(layers.Layer):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
@@ -88,7 +89,8 @@ class Task(keras.Model):
 
     @classmethod
     def from_config(cls, config):
-        return cls(**keras.saving.deserialize_keras_object(config, {"Preprocessor": Preprocessor}))
+        load = keras.layers.deserialize
+        return cls(**{k: load(v) if isinstance(v, dict) else v for k, v in config.items()})
 
     def preprocess_samples(self, x, y=None, sample_weight=None):
         return self.preprocessor(x)

@@ -803,7 +803,7 @@ def attributes_with_dtypes(model: keras.Layer) -> list[dict[str, Any]]:
             items |= {id(item): item for item in (node.operation, *node.outputs)}
     ops = [x for x in items.values() if not isinstance(x, keras.Layer | keras.KerasTensor)]
     configs = [op._auto_config.config for op in ops if hasattr(op._auto_config, "config")]
-    return [*map(vars, items.values()), *configs]
+    return [*(item.__dict__ for item in items.values()), *configs]
 
 
 def kernel_under_adapter(layer: keras.Layer) -> keras.Variable | None:

@@ -16,7 +16,7 @@ def test_to_mixed_keeps_a_task_with_its_methods_and_adapters():
     model = hub.Task(hub.Backbone(1, is_tied=False), hub.Preprocessor())
     model.backbone.enable_lora(4)
     copy = tf_mixed.to_mixed(model, hub.TEXTS)
-    assert type(copy) is hub.Task and type(copy.preprocessor) is hub.Preprocessor
+    assert type(copy) is hub.Task and copy.preprocessor is model.preprocessor
     assert copy.backbone.blocks[0].out.compute_dtype == "float16"
     assert copy.preprocessor.compute_dtype == "float32"
     assert 1e-6 < tools.worst_error([copy.generate(X["ids"])], [model(X)]) < 0.005

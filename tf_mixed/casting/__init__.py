@@ -5,7 +5,7 @@ A product is a matrix multiplication or a convolution. *Narrow* means float16, a
 
     marking     wraps each layer's `call`, so that an `AutocastCall` is the handler while it runs
     calls       intercepts TensorFlow's function for the op, and gives the handler a `Call`
-    marking     decides whether the product may be narrow, by the labels from `graph/axes.py`
+    handling    decides whether the product may be narrow, by the labels from `graph/axes.py`
     payoff      leaves it in float32 if it cannot gain
     clusters    has XLA compile it, even in a plain graph
     products    runs it in `multiply`. The backward pass enters at `_gradients`
@@ -16,4 +16,7 @@ A product is a matrix multiplication or a convolution. *Narrow* means float16, a
     summary     records the product for `autocast_summary`
 
 `recompute`, `reuse` and `pooling` keep XLA from storing float32 tensors.
+
+A model with 16-bit weights passes `widening` first. `storage` then looks after its weights,
+`stored_products` takes the place of `products` for them, and `adapters` keeps LoRA apart.
 """

@@ -231,11 +231,10 @@ class Ledger:
             [(o.narrow, o.slice_axes) for o in operands]
             + [(entry.product, entry.result_axes or ()) for entry in stored]
         )
-        measured = operand_scales.Operands(
-            *(field[: len(operands)] if stored else field for field in fields),
-            tf.gather(self._scales[1], [_place_of(o.slot) for o in operands]),
-            tf.constant([operand.target for operand in operands]),
-        )
+        own = [field[: len(operands)] for field in fields]
+        own.append(tf.gather(self._scales[1], [_place_of(o.slot) for o in operands]))
+        own.append(tf.constant([operand.target for operand in operands]))
+        measured = operand_scales.Operands(*own)
         unbounded = [entry for entry in entries if not entry.is_bounded]
         peaks = dict(zip(map(id, unbounded), self._peaks(unbounded), strict=True))
         seconds = {id(entry): len(operands) + i for i, entry in enumerate(stored)}

@@ -143,7 +143,8 @@ def _with_float32_result(data: tf.Tensor, weight: tf.Tensor, axes: Axes) -> tf.T
     is_padded = lengths[:1] in ([1], [None]) and set(lengths[1:]) <= {1}
     if is_padded:
         narrow = tf.pad(narrow, [[0, _PADDING * (a == rows[0])] for a in range(len(axes.first))])
-    result = _dot(*internals.shared_barrier([narrow, weight]), axes)
+    narrow, weight = internals.shared_barrier([narrow, weight])
+    result = _dot(narrow, weight, axes)
     if is_padded:
         before = (slice(None),) * axes.result.index(axes.first[rows[0]])
         result = result[*before, :-_PADDING]

@@ -78,7 +78,7 @@ def undone(model: keras.Layer, only_on_error: bool = False) -> Iterator[None]:
     weights = [weight for weight in model.weights if weight.dtype in storage.DTYPES]
     classes = list(map(type, weights))
     holders = internals.attributes_with_dtypes(model) if narrow_layers(model) else []
-    before = [(a, dict(a)) for a in (*holders, *map(vars, weights))]
+    before = [(a, dict(a)) for a in (*holders, *(weight.__dict__ for weight in weights))]
 
     def undo() -> None:
         promoted = [weight for weight in weights if weight.dtype not in storage.DTYPES]

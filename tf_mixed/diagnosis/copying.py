@@ -1,4 +1,7 @@
-"""Copies a model, so that the copy shares nothing with it."""
+"""Copies a model. The copy shares nothing with it but the preprocessor of a KerasHub task.
+
+That has nothing to train, and its config does not always rebuild it.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,9 @@ _OF_LORA = ("_lora_enabled_layers", "_lora_rank")  # KerasHub needs them to save
 
 def copies_of(model: keras.Model, x: Any = None) -> Copies:
     """Each layer's built copy, `model`'s too. `x` is a batch, which a subclassed model may need."""
-    layers, made = internals.all_layers(model), Copies()
+    preprocessor, made = internals.preprocessor_of(model), Copies()
+    shared = internals.all_layers(preprocessor) if isinstance(preprocessor, keras.Layer) else []
+    layers = [layer for layer in internals.all_layers(model) if layer not in shared]
     try:
         with contextlib.ExitStack() as stack:
             classes = {type(layer).__name__: type(layer) for layer in layers}
@@ -45,7 +50,7 @@ def copies_of(model: keras.Model, x: Any = None) -> Copies:
             "The model could not be copied. Give it and its custom layers a `get_config`, and "
             f"pass `sample` so that the copy can be built. The cause: {error}"
         ) from error
-    return copies
+    return {layer: copies[layer] for layer in layers if layer in copies}
 
 
 def _complete_config(model: keras.Model, get_config: Callable[[], Any]) -> dict[str, Any]:
@@ -97,7 +102,10 @@ def _from_config(made: Copies, layer: keras.Layer) -> keras.Layer:
     # A config may hold layers themselves. A `from_config` of one's own expects them serialized.
     has_own = internals.has_own_from_config(layer)
     convert = _serialized if has_own else functools.partial(_structure, made)
-    return type(layer).from_config(keras.tree.map_structure(convert, layer.get_config()))
+    config = keras.tree.map_structure(convert, layer.get_config())
+    if "preprocessor" in config and (preprocessor := internals.preprocessor_of(layer)) is not None:
+        config["preprocessor"] = preprocessor
+    return type(layer).from_config(config)
 
 
 def _serialized(item: Any) -> Any:
