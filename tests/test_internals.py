@@ -585,10 +585,15 @@ def test_where_a_functional_model_holds_types():
 
 def test_only_the_traces_that_read_a_changed_variable_are_dropped():
     variables = [keras.Variable(1.0, dtype="float16") for _ in range(2)]
-    functions = [tf.function(lambda v=v: v.value + 0) for v in variables]
+    traced = []
+    functions = [
+        tf.function(lambda i=i: traced.append(i) or variables[i].value + 0) for i in (0, 1)
+    ]
 
     def traces():
-        return [(f(), f(), f.experimental_get_tracing_count())[-1] for f in functions]
+        for function in functions * 2:
+            function()
+        return [traced.count(0), traced.count(1)]
 
     assert traces() == [1, 1]
     internals.retrace_users_of(variables[:1])

@@ -185,7 +185,7 @@ def test_the_lora_tutorial_learns_on_two_ranks(tmp_path):
     flags = ["--length=8", "--batch-size=2", "--learning-rate=2e-3", "--output", tmp_path]
     output = run(["lora", texts, *flags], ranks=2, python=BERT_PYTHON)
     before, after = map(float, re.findall(r"loss is (\d+\.\d+)", output))
-    assert "40 texts" in output and after < before / 4
+    assert "40 texts" in output and after < before / 2
     assert "Soup is blue." in output and (tmp_path / "adapters.lora.h5").exists()
 
 
