@@ -474,15 +474,18 @@ def _drop_stale_traces() -> None:
         vars(trace)[_TRACED] = (_latest_change[0], None)
         add(cache, trace, context)
 
-    def lookup_fresh(*args: Any, **kwargs: Any) -> Any:
-        if (trace := lookup(*args, **kwargs)) is None:
-            return None
+    def is_stale(trace: Any) -> bool:
         traced, checked = vars(trace).get(_TRACED, (0, None))
-        if checked != _latest_change[0]:
-            for handle in trace.graph.external_captures:
-                if getattr(handle, _CHANGED, 0) > traced or getattr(handle, _IS_REPLACED, False):
-                    return None
-            vars(trace)[_TRACED] = (traced, _latest_change[0])
+        for handle in trace.graph.external_captures if checked != _latest_change[0] else ():
+            if getattr(handle, _CHANGED, 0) > traced or getattr(handle, _IS_REPLACED, False):
+                return True
+        vars(trace)[_TRACED] = (traced, _latest_change[0])
+        return False
+
+    def lookup_fresh(cache: Any, function_type: Any, context: Any = None) -> Any:
+        while (trace := lookup(cache, function_type, context)) is not None and is_stale(trace):
+            if not cache.delete(trace.function_type, context):
+                return None
         return trace
 
     function_cache.FunctionCache.lookup = lookup_fresh
