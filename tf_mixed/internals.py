@@ -474,15 +474,18 @@ def _drop_stale_traces() -> None:
         vars(trace)[_TRACED] = (_latest_change[0], None)
         add(cache, trace, context)
 
-    def lookup_fresh(*args: Any, **kwargs: Any) -> Any:
-        if (trace := lookup(*args, **kwargs)) is None:
-            return None
+    def is_stale(trace: Any) -> bool:
         traced, checked = vars(trace).get(_TRACED, (0, None))
-        if checked != _latest_change[0]:
-            for handle in trace.graph.external_captures:
-                if getattr(handle, _CHANGED, 0) > traced or getattr(handle, _IS_REPLACED, False):
-                    return None
-            vars(trace)[_TRACED] = (traced, _latest_change[0])
+        for handle in trace.graph.external_captures if checked != _latest_change[0] else ():
+            if getattr(handle, _CHANGED, 0) > traced or getattr(handle, _IS_REPLACED, False):
+                return True
+        vars(trace)[_TRACED] = (traced, _latest_change[0])
+        return False
+
+    def lookup_fresh(cache: Any, function_type: Any, context: Any = None) -> Any:
+        while (trace := lookup(cache, function_type, context)) is not None and is_stale(trace):
+            if not cache.delete(trace.function_type, context):
+                return None
         return trace
 
     function_cache.FunctionCache.lookup = lookup_fresh
@@ -841,7 +844,7 @@ def attributes_with_dtypes(model: keras.Layer) -> list[dict[str, Any]]:
             items |= {id(item): item for item in (node.operation, *node.outputs)}
     ops = [x for x in items.values() if not isinstance(x, keras.Layer | keras.KerasTensor)]
     configs = [op._auto_config.config for op in ops if hasattr(op._auto_config, "config")]
-    return [*map(vars, items.values()), *configs]
+    return [*(item.__dict__ for item in items.values()), *configs]
 
 
 def kernel_under_adapter(layer: keras.Layer) -> keras.Variable | None:
@@ -888,9 +891,13 @@ def _wrap_custom_gradient() -> None:
             result, backward = function(*args)
             context = choose()
 
-            def gradient(*upstream: Any) -> Any:
+            def gradient(upstream: Any) -> Any:
+                own = backward
+                if in_xla():  # else XLA keeps each kernel that the forward pass has dequantized
+                    upstream, *weights = shared_barrier([upstream, *args[1:]])
+                    own = function(args[0], *weights)[1]
                 with context():
-                    return backward(*upstream)
+                    return own(upstream)
 
             return result, gradient
 
