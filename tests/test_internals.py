@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import re
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -629,9 +630,13 @@ def test_what_a_model_knows_of_its_scores_and_its_epoch():
 
 def test_a_step_between_two_ops_outlives_grappler():
     @tf.function
-    def function(x):
+    def function(x, is_ordered):
         first = tf.sin(x)
-        internals.run_one_step_after((second := tf.cos(x)).op, [first.op])
-        return second
+        second = tf.cos(x)
+        if is_ordered:
+            internals.run_one_step_after(second.op, [first.op])
+        return first, second
 
-    assert {"NoOp", "Sin"} <= tools.executed_ops(lambda: function(tf.constant(X)))
+    for is_ordered in (False, True):
+        found = tools.executed_ops(partial(function, tf.constant(X), is_ordered))
+        assert ("NoOp" in found) == is_ordered
