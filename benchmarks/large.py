@@ -1,10 +1,9 @@
 """LoRA on pretrained models, with their frozen weights in each format.
 
-.venv-bert/bin/python -m benchmarks.large smollm2 distilgpt2 vit [--methods ...] [--export FOLDER]
+.venv-bert/bin/python -m benchmarks.large smollm2 distilgpt2 vit [--methods ...]
 .venv/bin/python -m benchmarks.large t5
 
-It runs eagerly, with every float16 product summed in float32, as a card does. With `--export`, it
-writes the compiled steps for `benchmarks.counts` and `benchmarks.replay` instead.
+It runs eagerly, with every float16 product summed in float32, as a card does.
 """
 
 from __future__ import annotations
@@ -12,7 +11,6 @@ from __future__ import annotations
 import argparse
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
@@ -21,7 +19,7 @@ import sklearn.datasets
 import tensorflow as tf
 
 import tf_mixed
-from benchmarks import export, timing
+from benchmarks import timing
 from tests import tools
 from tf_mixed import floats, internals
 from tutorials import flan_t5
@@ -47,18 +45,18 @@ class Task(NamedTuple):
     loss: Callable[[Any, Any], Any] = _ENTROPY
 
 
-def _language_model(name: str, policy: str, is_large: bool) -> Task:
+def _language_model(name: str, policy: str) -> Task:
     import keras_hub
 
     model = keras_hub.models.CausalLM.from_preset(f"hf://{name}", dtype=policy)
-    rows, length = (4, 256) if is_large else (2, 48)
+    rows, length = 2, 48
     text = " ".join(text.removeprefix(flan_t5.PROMPT) for text, _ in flan_t5.fortunes()[:200])
     ids = np.int32(model.preprocessor.tokenizer(text))[: rows * (length + 1)].reshape(rows, -1)
     x = {"padding_mask": np.ones((rows, length), "int32"), "token_ids": ids[:, :-1]}
     return Task(model, x, ids[:, 1:])
 
 
-def _vit(policy: str, is_large: bool) -> Task:
+def _vit(policy: str) -> Task:
     import keras_hub
 
     backbone = keras_hub.models.Backbone.from_preset(
@@ -68,19 +66,19 @@ def _vit(policy: str, is_large: bool) -> Task:
     head = keras.layers.Dense(2, dtype="float32", name="head")
     model = keras.Model(backbone.input, head(backbone(backbone.input)[:, 0]))
     photos = tf.image.resize(np.stack(sklearn.datasets.load_sample_images().images), (224, 224))
-    labels = np.arange(32 if is_large else 2) % 2
-    return Task(model, photos.numpy()[labels] / 127.5 - 1, labels)
+    labels = np.arange(2)
+    return Task(model, photos.numpy() / 127.5 - 1, labels)
 
 
-def t5(policy: str, is_large: bool = False) -> Task:
-    x, y = flan_t5.encoded(flan_t5.fortunes()[: 16 if is_large else 4], _T5, 48)
+def t5(policy: str) -> Task:
+    x, y = flan_t5.encoded(flan_t5.fortunes()[:4], _T5, 48)
     model = tools.build(lambda: flan_t5.t5(x[0].shape[1], y.shape[1]), policy)
     keras.mixed_precision.set_global_policy("float32")
     flan_t5.load_weights(model, _T5)
     return Task(model, x, y, flan_t5.token_loss)
 
 
-MODELS: dict[str, Callable[[str, bool], Task]] = {
+MODELS: dict[str, Callable[[str], Task]] = {
     "smollm2": functools.partial(_language_model, "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "distilgpt2": functools.partial(_language_model, "distilbert/distilgpt2"),
     "vit": _vit,
@@ -101,8 +99,8 @@ def with_adapters(model: keras.Model) -> None:
         b.assign(random.normal(0, 1e-3, b.shape))
 
 
-def prepared(name: str, method: str, is_large: bool = False) -> Task:
-    task = MODELS[name](METHODS[method], is_large)
+def prepared(name: str, method: str) -> Task:
+    task = MODELS[name](METHODS[method])
     if method.startswith("autocast"):
         tf_mixed.autocast(task.model)
     if "int8" in method:
@@ -168,30 +166,14 @@ def compare(name: str, methods: list[str]) -> None:
     timing.table([name, *columns], rows)
 
 
-def write_step(name: str, method: str, folder: Path) -> None:
-    model, x, y, loss = prepared(name, method, is_large=True)
-    wrap = tools.Adaptive if method.startswith("autocast") else tools.Stock
-    inner = keras.optimizers.Adam(1e-4)
-    keras.Model.compile(
-        model, inner if method == "float32" else wrap(inner), loss, jit_compile=True
-    )
-    batch = keras.tree.map_structure(tf.constant, (x, y))
-    export.write(export.program(model, batch)[0], folder / name, method)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--export", type=Path, metavar="FOLDER")
     options = parser.parse_args()
-    if not options.export:
-        _sum_as_a_card()
+    _sum_as_a_card()
     for name in options.models:
-        if not options.export:
-            compare(name, options.methods)
-        for method in options.methods if options.export else ():
-            write_step(name, method, options.export)
+        compare(name, options.methods)
 
 
 if __name__ == "__main__":

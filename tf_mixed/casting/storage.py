@@ -97,15 +97,15 @@ def store(variable: keras.Variable) -> None:
 @contextlib.contextmanager
 def read_as_float32(layer: keras.Layer) -> Iterator[None]:
     """Goes around a layer's call. Under a gradient tape, training has begun."""
-    is_outermost = _READS.get() is None and _install.cache_info().currsize
-    if is_outermost and internals.has_open_tape() and not internals.in_stateless_scope():
+    if _READS.get() is None and internals.has_open_tape() and not internals.in_stateless_scope():
         promote_trained(layer)
     with scopes.assigned(_READS, {}):
         yield
 
 
 def stored_weights(model: keras.Layer) -> list[keras.Variable]:
-    return [weight for weight in model.weights if isinstance(weight, StoredVariable)]
+    weights = model.weights if _install.cache_info().currsize else []  # spares most programs a walk
+    return [weight for weight in weights if isinstance(weight, StoredVariable)]
 
 
 def promote_trained(model: keras.Layer) -> None:

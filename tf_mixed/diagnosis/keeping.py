@@ -49,11 +49,11 @@ def of_to_mixed(
 ) -> dict[keras.Layer, str]:
     """The layers that `to_mixed` makes narrow unless a sample speaks against it."""
     owner, layers = policy_owners(model), probe.float_layers(model)
-    kept = {*named, *_output_layers(model, inputs), *internals.preprocessing_layers(model)}
+    outputs = set(_output_layers(model, inputs))
+    kept = {*named, *outputs, *internals.preprocessing_layers(model)}
     kept |= {layer for layer in layers if owner[layer] is layer and _is_unsafe(layer)}
     # An embedding that also computes the logits may be part of a layer that adds to its result.
     if probe.is_container(model):
-        outputs = set(_output_layers(model))
         kept |= {
             x
             for x in layers

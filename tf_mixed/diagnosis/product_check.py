@@ -53,7 +53,7 @@ class Checker:
         return outcomes
 
     def check_all(
-        self, objective: Objective, data: Iterable[Batch], backward: int, with_inference: bool
+        self, objective: Objective, data: Iterable[Batch], backward: float, with_inference: bool
     ) -> list[Outcome]:
         """The first `backward` batches with gradients. It ends at a fault that has no cure."""
         outcomes: list[Outcome] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -69,7 +70,7 @@ def _runs_on(model: keras.Layer, x: Any) -> bool:
 def check(model: keras.Layer, data: list[Batch] | Batch, first: Batch) -> list[Outcome]:
     checker = Checker(model)
     chosen = itertools.chain([first], _further(checker, data, first))
-    return checker.check_all(_objective(model, first), chosen, _MOST_ROWS, with_inference=True)
+    return checker.check_all(_objective(model, first), chosen, math.inf, with_inference=True)
 
 
 def _objective(model: keras.Layer, batch: Batch) -> objectives.Objective:
