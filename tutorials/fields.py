@@ -140,7 +140,7 @@ def main(arguments: list[str] | None = None) -> None:
     keras.utils.set_random_seed(rank)
     is_stock = options.precision == "stock"
     keras.mixed_precision.set_global_policy("mixed_float16" if is_stock else "float32")
-    model, optimizer = build_model(mean, deviation), keras.optimizers.Adam(2e-3)
+    model, optimizer = build_model(mean, deviation), keras.optimizers.Adam()
     if options.precision == "autocast":
         model = tf_mixed.autocast(model)  # ours: float16 products, with float32's range
         optimizer = tf_mixed.AdaptiveLossScaleOptimizer(optimizer)  # ours: skips a bad step
@@ -148,7 +148,8 @@ def main(arguments: list[str] | None = None) -> None:
     backup = keras.callbacks.BackupAndRestore(
         options.output / "backup", double_checkpoint=True, delete_checkpoint=False
     )
-    scoring, callbacks = [], [backup]
+    decay = keras.callbacks.LearningRateScheduler(lambda epoch: 3e-3 * 0.93**epoch)
+    scoring, callbacks = [], [backup, decay]
     if ranks > 1:
         optimizer = hvd.DistributedOptimizer(optimizer)  # ours: averages the ranks' gradients
         scoring += [hvd.callbacks.MetricAverageCallback()]  # ours: scores of all ranks' data
