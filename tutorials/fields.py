@@ -50,7 +50,8 @@ def open_field(source: str) -> Any:
             return np.load(path, mmap_mode="r")
         dataset = xarray.open_dataset(path, decode_times=False)  # it unpacks, and masks fill values
     except (OSError, ValueError, EOFError) as error:
-        sys.exit(f"{path} cannot be read as a .npy or a NetCDF file of numbers: {error}")
+        hint = ". It is in Debian's package libncarg-data." * (Path(path).parent == STORM)
+        sys.exit(f"{path} cannot be read as a .npy or a NetCDF file of numbers: {error}{hint}")
     fields = [key for key, variable in dataset.data_vars.items() if variable.ndim >= 3]
     if name not in fields and (name or len(fields) != 1):
         sys.exit(f"{path} has the fields {fields}. Name one, as in {path}:NAME.")
@@ -62,8 +63,11 @@ def open_fields(sources: list[str]) -> list[Any]:
     if len({field.shape for field in fields}) > 1 or fields[0].ndim != 3:
         shapes = ", ".join(f"{s} has {f.shape}" for s, f in zip(sources, fields, strict=True))
         sys.exit(f"All fields need one shape, with the axes time, y and x. But {shapes}.")
+    named = [field for field in fields if isinstance(field, xarray.DataArray)]
+    if len(axes := {field.dims for field in named}) > 1:
+        sys.exit(f"The fields differ in their axes: {axes}. Give them the same names and order.")
     try:
-        xarray.align(*(f for f in fields if isinstance(f, xarray.DataArray)), join="exact")
+        xarray.align(*named, join="exact")
     except ValueError as error:
         sys.exit(f"The fields differ in their times or their grids. Put them on one first: {error}")
     return fields

@@ -10,8 +10,8 @@ VALUES = np.random.default_rng(0).normal(1e5, 1e3, (5, 3, 4)).astype("float32")
 VALUES[:, 0, 0] = np.nan
 
 
-def netcdf(path, y=(0, 1, 2), encoding=None, **variables):
-    arrays = {name: (("time", "y", "x"), values) for name, values in variables.items()}
+def netcdf(path, y=(0, 1, 2), encoding=None, axes=("time", "y", "x"), **variables):
+    arrays = {name: (axes, values) for name, values in variables.items()}
     xarray.Dataset(arrays, {"y": list(y)}).to_netcdf(path, encoding=encoding)
     return str(path)
 
@@ -41,6 +41,7 @@ def test_what_is_ambiguous_is_named(tmp_path):
     for other, message in (
         (netcdf(tmp_path / "two.nc", p=VALUES, q=VALUES), r"fields \['p', 'q'\]"),
         (netcdf(tmp_path / "flipped.nc", (2, 1, 0), p=VALUES), "their grids"),
+        (netcdf(tmp_path / "turned.nc", axes=("x", "y", "time"), p=VALUES), "their axes"),
         (netcdf(tmp_path / "short.nc", p=VALUES[1:]), r"short.nc has \(4, 3, 4\)"),
         (str(tmp_path / "objects.npy"), "cannot be read"),
         (str(tmp_path / "none.nc"), "cannot be read"),
