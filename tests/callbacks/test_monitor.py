@@ -91,7 +91,8 @@ def test_an_evaluation_during_training_gets_no_extra_logs():
     evaluate = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda *_, **__: seen.append(model.evaluate(x, y, verbose=0))
     )
-    history = model.fit(x, y, verbose=0, callbacks=[tf_mixed.LossScaleMonitor(), evaluate])
+    with pytest.warns(UserWarning, match="no update"):
+        history = model.fit(x, y, verbose=0, callbacks=[tf_mixed.LossScaleMonitor(), evaluate])
     assert np.ndim(seen[0]) == 0 and history.history["skipped_steps"] == [1]
 
 

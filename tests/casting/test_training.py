@@ -82,6 +82,7 @@ def test_a_sample_in_the_strategy_s_scope(mirrored):
     assert "its rounding does harm" in tf_mixed.autocast_summary(model).splitlines()[1]
 
 
+@pytest.mark.filterwarnings("ignore:A whole epoch had no update")
 def test_beside_a_mixed_layer_per_layer_scales_still_serve():
     def builder(policy):
         def body(x):

@@ -38,7 +38,8 @@ def test_float16_layers_learn_again_after_bad_batches(wrapper, form):
     for finite_loss in (False, True):
         for variable, value in zip([hides_nan, *state], [finite_loss, *start], strict=True):
             variable.assign(value)
-        bad = model.fit(np.tile(x * NAN, (50, 1)), np.tile(y, 50), verbose=0).history["loss"]
+        with pytest.warns(UserWarning, match="no update: 50 steps"):
+            bad = model.fit(np.tile(x * NAN, (50, 1)), np.tile(y, 50), verbose=0).history["loss"]
         assert model.optimizer.skipped_steps.numpy() == 50 and np.isfinite(bad[0]) == finite_loss
         losses = model.fit(x, y, epochs=10, verbose=0).history["loss"]
         assert losses[-1] < 0.95 * losses[0], f"{finite_loss=}"
@@ -102,6 +103,7 @@ def test_a_skip_changes_no_state(wrapper, mode):
     tools.assert_same(tools.values([toy.variable, *inner.variables]), before)
 
 
+@pytest.mark.filterwarnings("ignore:A whole epoch had no update")
 def test_a_fit_whose_steps_are_all_skipped_keeps_the_weights_under_ema(wrapper, form):
     model, x, y, settings = tools.build(models.mlp)
     before = model.get_weights()

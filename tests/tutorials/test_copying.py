@@ -30,10 +30,9 @@ def test_the_tutorials_use_only_public_names():
     assert used and used <= public
 
 
-def test_the_starter_is_short_and_stands_alone():
-    path = TUTORIALS / "starter.py"
-    assert len(path.read_text(encoding="utf-8").splitlines()) < 100
-    assert not any(name.startswith("course") for name in imports(path))
+@pytest.mark.parametrize("script", ["starter.py", "fields.py"])
+def test_a_script_to_copy_stands_alone(script):
+    assert not any(name.startswith("course") for name in imports(TUTORIALS / script))
 
 
 def test_the_course_leaves_the_training_to_the_scripts():

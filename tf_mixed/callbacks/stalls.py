@@ -49,9 +49,12 @@ class _StallWatcher(hooks.OneRunCallback):
         self._has_warned = True
         is_finite = self._loss is not None and np.isfinite(self._loss).all()
         advice = f"The loss is finite. If the data holds NaN: {cause.MASKED_NAN} " * bool(is_finite)
+        if self._skips < _FEWEST_SKIPS:
+            advice = f"So few may only be a loss scale that is still settling. {advice}"
+        steps = "1 step was" if self._skips == 1 else f"{self._skips} steps were"
         warnings.warn(
-            f"A whole epoch had no update: {self._skips} steps were skipped, for gradients that "
-            f"were not finite. {advice}The callback `tf_mixed.OverflowGuard()` names the cause.",
+            f"A whole epoch had no update: {steps} skipped, for gradients that were not finite. "
+            f"{advice}The callback `tf_mixed.OverflowGuard()` names the cause.",
             stacklevel=2,
         )
 
