@@ -633,7 +633,9 @@ def random_ops_by(draw: Callable[[str, Any, tf.DType], tf.Tensor]) -> Iterator[N
 
     with contextlib.ExitStack() as stack:
         for module, name, distribution in _RANDOM_OPS:
-            function = functools.partial(diverted, getattr(module, name), distribution)
+            original = getattr(module, name)
+            function = functools.partial(diverted, original, distribution)
+            functools.update_wrapper(function, original)  # a nested block reads the signature
             stack.enter_context(scopes.patched(module, name, function))
         yield
 

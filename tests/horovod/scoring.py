@@ -92,11 +92,32 @@ def other_state_outside_variables_is_named(folder):
         layers.Rescaling(float(own), name="own"),
         layers.Normalization(mean=own, variance=1.0, name="own"),
         layers.Lambda(lambda x: x * own, name="own"),
+        layers.Lambda(lambda x: x * 1e3 + (1e5 + 20 * hvd.rank()), name="own"),
     ):
         with pytest.raises(ValueError, match=r"differs between them, in '\w*/?own'"):
             fit(distributed(layers.Dense(3), layer), x, y)
     noisy = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)))
-    fit(model := distributed(layers.Dropout(0.5, seed=hvd.rank()), noisy), x, y)
+    with pytest.raises(ValueError, match=r"differs between them, in '\w*/?own'"):
+        fit(distributed(noisy, layers.Lambda(lambda x: x * own, name="own")), x, y)
+
+
+@scenario
+def ranks_may_differ_in_noise_in_state_and_after_a_collective(folder):
+    (x, y), draws = data(hvd.rank(), steps=1), np.random.default_rng(hvd.rank())
+    for function in (
+        lambda x: x + tf.random.normal(tf.shape(x)),
+        lambda x: x + tf.cast(tf.random.categorical(x, 3), "float32"),
+        lambda x: x * draws.random(),
+        lambda x: hvd.allgather(x)[hvd.rank() :: hvd.size()],
+    ):
+        model = distributed(layers.Dropout(0.5, seed=hvd.rank()), layers.Lambda(function, (3,)))
+        fit(model, x, y)
+        assert_identical(model)
+    inputs = keras.Input(batch_shape=(SHARD, 3, 1))
+    model = keras.Model(inputs, layers.SimpleRNN(1, stateful=True)(inputs))
+    model.compile(hvd.DistributedOptimizer(sgd()), "mse", run_eagerly=True)
+    model(x[..., None])
+    fit(model, x[..., None], y)
     assert_identical(model)
 
 

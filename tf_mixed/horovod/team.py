@@ -99,6 +99,10 @@ class Team:
         values = raw.allgather_object(value, name=name, process_set=self.process_set)
         return dict(zip(self.ranks, values, strict=True))
 
+    def of_first(self, value: Any, name: str) -> Any:
+        """The first rank's Python object."""
+        return next(iter(self.gather(value, name).values()))
+
     def differentiable_sum(self, prefix: str) -> Callable[[tf.Tensor], tf.Tensor]:
         """A sum over ranks whose backward pass has a stable name too."""
 

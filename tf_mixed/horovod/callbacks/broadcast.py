@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_mixed import devices, internals, settings
 from tf_mixed.diagnosis import probe
-from tf_mixed.horovod import layer_state, sharing
+from tf_mixed.horovod import layer_outputs, layer_state, sharing
 from tf_mixed.horovod.callbacks.lockstep import CHECK_EVERY, LockstepCallback
 from tf_mixed.horovod.team import Team
 from tf_mixed.optimizers.base import pending_state
@@ -105,7 +105,7 @@ class BroadcastGlobalVariablesCallback(LockstepCallback):
         each = team.gather((can_compare, model in _COMPARED), "to_compare").values()
         if not all(can for can, _ in each) or all(was_compared for _, was_compared in each):
             return ""
-        if not (name := layer_state.unlike_outputs(model, batch, team)):
+        if not (name := layer_outputs.first_difference(model, batch, team)):
             _COMPARED.add(model)
         return name
 

@@ -23,7 +23,7 @@ def follow_first_rank(model: keras.Model, team: Team, copies_rates: bool) -> Non
     members = [m for o in internals.optimizers_of(model) for m in internals.members(o)]
     members = [member for member in members if not internals.has_schedule(member)]
     own = (internals.restored_epoch(model), [float(member.learning_rate) for member in members])
-    epoch, rates = next(iter(team.gather(own, "start").values()))
+    epoch, rates = team.of_first(own, "start")
     if epoch:
         internals.set_restored_epoch(model, epoch)
     for member, rate in zip(members, rates if copies_rates else (), strict=False):
