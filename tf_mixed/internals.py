@@ -726,6 +726,11 @@ def has_schedule(optimizer: keras.Optimizer) -> bool:
     return any(isinstance(m._learning_rate, schedule) for m in members(innermost(optimizer)))
 
 
+def has_settable_rate(optimizer: keras.Optimizer) -> bool:
+    """False if a schedule or a function gives its learning rate."""
+    return not any(callable(m._learning_rate) for m in members(innermost(optimizer)))
+
+
 def is_seed(variable: Any) -> bool:
     """Whether it is the state of a `SeedGenerator`, or the `tf.Variable` behind that."""
     return "seed_generator_state" in variable.name

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_mixed import floats, internals
 
 _LAYERS: weakref.WeakSet[SyncBatchNormalization] = weakref.WeakSet()
+_LATEST_NAMES: dict[str, str] = {}  # of collectives, by the name of their layer
 
 
 @keras.saving.register_keras_serializable(package="tf_mixed")
@@ -27,7 +28,17 @@ class SyncBatchNormalization(internals.BatchNormalizationWithMoments):
             raise ValueError("SyncBatchNormalization does not support `fused`. Leave it out.")
         super().__init__(**kwargs)
         self.collective_name = ""  # by which the ranks match their layers
+        self._is_loaded = False
         _LAYERS.add(self)
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        self._is_loaded = True
+
+    def name_collective(self, name: str) -> None:
+        if self.collective_name:
+            internals.retrace_users_of(self.weights)
+        self.collective_name = _LATEST_NAMES[self.name] = name
 
     def moments(self, inputs: tf.Tensor, mask: Any, axes: list[int]) -> Any:
         horovod = sys.modules.get("tf_mixed.horovod")
@@ -36,7 +47,10 @@ class SyncBatchNormalization(internals.BatchNormalizationWithMoments):
             return None
         if not (team := horovod.team.Team()).is_distributed:
             return None
-        self.collective_name = self.collective_name or horovod.team.new_prefix("sum")
+        if not self.collective_name:
+            # If this rank alone has loaded the layer again, the others still use its old name.
+            inherited = _LATEST_NAMES.get(self.name) if self._is_loaded else None
+            self.name_collective(inherited or horovod.team.new_prefix("sum"))
         summing = team.differentiable_sum(self.collective_name)
         weights = tf.ones_like(inputs)
         if mask is not None:
@@ -51,15 +65,8 @@ class SyncBatchNormalization(internals.BatchNormalizationWithMoments):
         return tf.squeeze(mean, axes), tf.squeeze(tf.math.divide_no_nan(variance, count), axes)
 
 
-def number_layers(variables: Sequence[Any]) -> None:
-    """Names the layers that own any of these by their order, which is the same on every rank.
-
-    Until then they go by the order of their first use. That differs once a rank loads a model anew.
-    """
-    owners = {id(layer.moving_mean.value): layer for layer in _LAYERS if layer.built}
-    found = [owners.get(id(floats.backend_value(variable))) for variable in variables]
-    for number, layer in enumerate(filter(None, found)):
-        name = f"sum_in_layer_{number}_of_{layer.moving_mean.shape[0]}"
-        if layer.collective_name != name:
-            layer.collective_name = name
-            internals.retrace_users_of([layer.moving_mean])
+def owners_of(variables: Sequence[Any]) -> list[SyncBatchNormalization]:
+    """In the order of those variables."""
+    owners = {id(weight.value): layer for layer in _LAYERS for weight in layer.weights}
+    found = (owners.get(id(floats.backend_value(variable))) for variable in variables)
+    return list(dict.fromkeys(filter(None, found)))

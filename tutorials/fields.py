@@ -147,13 +147,14 @@ def main(arguments: list[str] | None = None) -> None:
     model, optimizer = build_model(mean, deviation), keras.optimizers.Adam()
     if options.precision == "autocast":
         model = tf_mixed.autocast(model)  # ours: float16 products, with float32's range
+    if is_stock:
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+    else:
         optimizer = tf_mixed.AdaptiveLossScaleOptimizer(optimizer)  # ours: skips a bad step
-    # One rank writes the backup. A resume reads it on any number of them.
-    backup = keras.callbacks.BackupAndRestore(
-        options.output / "backup", double_checkpoint=True, delete_checkpoint=False
-    )
-    decay = keras.callbacks.LearningRateScheduler(lambda epoch: 3e-3 * 0.93**epoch)
-    scoring, callbacks = [], [backup, decay]
+    scoring, callbacks = [], [keras.callbacks.LearningRateScheduler(lambda e: 3e-3 * 0.93**e)]
+    if rank == 0:  # after a resume, any other ranks get its epoch and its weights
+        how = {"double_checkpoint": True, "delete_checkpoint": False}
+        callbacks += [keras.callbacks.BackupAndRestore(options.output / "backup", **how)]
     if ranks > 1:
         optimizer = hvd.DistributedOptimizer(optimizer)  # ours: averages the ranks' gradients
         scoring += [hvd.callbacks.MetricAverageCallback()]  # ours: scores of all ranks' data

@@ -29,7 +29,7 @@ def build_model(classes: int) -> keras.Model:
 def is_image(path: Path) -> bool:
     """Pillow also knows formats that it can only write, as PDF, or only recognize."""
     kind = Image.registered_extensions().get(path.suffix.lower())
-    return kind in Image.OPEN and kind not in ("BUFR", "GRIB", "HDF5", "MPEG")
+    return kind in (*Image.OPEN, "MPO") and kind not in ("BUFR", "GRIB", "HDF5", "MPEG")
 
 
 def pixels(path: Path) -> np.ndarray:
@@ -63,7 +63,8 @@ def upgraded(run: dict[str, Any], names: list[str], sums: list[int], script: int
     for ranks in range(1, min(len(names) // 10, 256) + 1):
         if run["checksum"] in (checksum(names, ranks, s, *sums) for s in (2915314401, 2242321874)):
             steps = math.ceil((len(names) - math.ceil(len(names) / 10)) // ranks / BATCH)
-            return {"checksum": checksum(names, script, *sums), "since": [0, 0, steps]}
+            today = checksum(names, script, *sums)
+            return {"checksum": today, "ranks": ranks, "since": [0, 0, steps]}
     return run
 
 
@@ -129,9 +130,10 @@ if saved.exists():
     if run["checksum"] != checksum(names, script, *sums):
         sys.exit(f"{saved} is of another script, data or both. Choose another --output.")
     model.load_weights(saved)
-    optimizer.learning_rate = rate  # for today's number of ranks
     steps = int(optimizer.iterations.numpy() + optimizer.skipped_steps.numpy())
-    first_step, first_epoch, steps_per_epoch = run["since"]  # of the launch that saved it
+    first_step, first_epoch, steps_per_epoch = run["since"]  # of the latest launch
+    if ranks != run["ranks"] or steps == first_step:  # if so, that launch saved nothing
+        optimizer.learning_rate = rate
     done = first_epoch + round((steps - first_step) / steps_per_epoch)
 
 # Only rank 0 writes. It does so under another name first, so that a kill leaves each file whole.
@@ -141,7 +143,7 @@ if rank == 0:
     callbacks += [keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: partial.replace(saved))]
 if rank == 0 and done < options.epochs:
     run = {"format": 2, "classes": classes.tolist(), "checksum": checksum(names, script, *sums)}
-    run["since"] = [steps, done, math.ceil(count / BATCH)]
+    run |= {"ranks": ranks, "since": [steps, done, math.ceil(count / BATCH)]}
     options.output.mkdir(parents=True, exist_ok=True)
     (draft := record.with_name("partial-run.json")).write_text(json.dumps(run))
     draft.replace(record)

@@ -12,15 +12,23 @@ from tests.horovod.common import SHARD, assert_identical, data, fit, make, scena
 
 
 class Largest(keras.Metric):
+    """Its result would not change if its state were doubled, as that of a ratio of sums."""
+
     def __init__(self):
         super().__init__(name="largest")
-        self.value = self.add_variable((), "zeros")
+        self.value, self.unit = self.add_variable((), "zeros"), self.add_variable((), "zeros")
 
     def update_state(self, y, prediction, sample_weight=None):
         self.value.assign(ops.maximum(self.value, ops.max(y)))
+        self.unit.assign(ops.maximum(self.unit, 1))
 
     def result(self):
-        return self.value
+        return ops.divide_no_nan(self.value, self.unit)
+
+
+class Renaming(keras.Sequential):
+    def test_step(self, data):
+        return {f"my_{name}": value for name, value in super().test_step(data).items()}
 
 
 class Bias(keras.Metric):
@@ -66,6 +74,11 @@ def scores_are_those_of_all_the_data(folder):
     found = model.evaluate(x[own], y[own], 5, 0, callbacks=callbacks, return_dict=True)
     assert found == pytest.approx(exact, 1e-4)
     assert model.evaluate(x[own], y[own], verbose=0)[0] != pytest.approx(exact["loss"], 0.01)
+    renaming = Renaming([model])
+    renaming.compile(loss="mse", metrics=["root_mean_squared_error"], run_eagerly=True)
+    listed = keras.callbacks.CallbackList([hvd.callbacks.MetricAverageCallback()], model=renaming)
+    found = renaming.evaluate(x[own], y[own], callbacks=listed, return_dict=True)
+    assert len(found) == 2 and found == pytest.approx({n: exact[n[3:]] for n in found}, 1e-4)
 
     with pytest.warns(UserWarning, match="'largest' cannot be combined"):
         loss, largest = scored(Largest()).evaluate(x[own], y[own], verbose=0, callbacks=callbacks)
@@ -75,11 +88,15 @@ def scores_are_those_of_all_the_data(folder):
 @scenario
 def each_rank_adapts_to_its_own_shard(folder):
     x, y = data(hvd.rank())
-    for in_fit in (True, False):
+    for share in (
+        lambda: fit(model, x, y),
+        lambda: hvd.broadcast_variables(model.variables, 0),
+        tf.function(lambda: hvd.broadcast_variables(model.variables, 0), autograph=False),
+    ):
         (norm := layers.Normalization()).adapt(x + hvd.rank())
         predict = tf.function(model := distributed(norm))
         predict(tf.ones((1, 3)))
-        fit(model, x, y) if in_fit else hvd.broadcast_variables(model.variables, 0)
+        share()
         answers = hvd.allgather(predict(tf.ones((1, 3)))).numpy()
         tools.assert_same(answers, answers[[0] * hvd.size()])
 
@@ -98,7 +115,9 @@ def other_state_outside_variables_is_named(folder):
             fit(distributed(layers.Dense(3), layer), x, y)
     noisy = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)))
     with pytest.raises(ValueError, match=r"differs between them, in '\w*/?own'"):
-        fit(distributed(noisy, layers.Lambda(lambda x: x * own, name="own")), x, y)
+        zero = layers.Dense(3, kernel_initializer="zeros")
+        fit(distributed(noisy, zero, layers.Lambda(lambda x: x * own, name="own")), x, y)
+    assert not zero.kernel.numpy().any()
 
 
 @scenario
@@ -144,6 +163,19 @@ def a_backup_resumes_on_all_ranks(folder):
         tools.assert_close(model.get_weights()[0], whole.get_weights()[0], atol=1e-6)
         assert_identical(model)
         assert not (folder / place).exists() and not list(folder.glob(".tf_mixed*"))
+    with pytest.raises(ZeroDivisionError):
+        run("other", [1], fails=True)
+    with pytest.raises(ValueError, match=r"Rank 1 has restored.*`root_rank=1`"):
+        run("other", [1])
+
+
+@scenario
+def a_function_gives_the_learning_rate(folder):
+    model = make(policy="float32")
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(lambda: 0.1))
+    model.compile(optimizer, "mse", run_eagerly=True)
+    fit(model, *data(hvd.rank(), steps=1))
+    assert_identical(model)
 
 
 @scenario
@@ -158,6 +190,21 @@ def a_synchronized_norm_is_loaded_again_on_one_rank(folder):
     assert_identical(model)
     if hvd.rank() == 0:
         model = keras.saving.load_model(folder / "again.keras", compile=False)
-    hvd.broadcast_variables(model.variables, 0)
     model(x, training=True)
-    hvd.assert_in_sync(model.weights)
+    if hvd.rank() == 0:
+        model = make("batch norm", "float32")
+    hvd.broadcast_variables(model.trainable_variables, 0)
+    tools.assert_same(*hvd.allgather_object(model(data(0)[0], training=True).numpy())[:2])
+
+
+@scenario
+def synchronized_norms_of_two_models_keep_names_of_their_own(folder):
+    first, second = (distributed(hvd.SyncBatchNormalization()) for _ in range(2))
+    for model in (first, second):
+        hvd.broadcast_variables(model.variables, 0)
+    names = [model.layers[0].collective_name for model in (first, second)]
+    both = distributed(first, layers.Dense(3), second)
+    fit(both, *data(hvd.rank(), steps=1))
+    both.make_train_function()
+    assert names == [model.layers[0].collective_name for model in (first, second)]
+    assert names[0] != names[1]

@@ -319,5 +319,5 @@ def broadcast_(
         if not internals.is_seed(variable):
             label = f"Horovod_{name or 'broadcast'}_{index}"
             variable.assign(broadcast(variable, root_rank, label, process_set=process_set))
-    layer_state.after_broadcast(variables)
+    layer_state.after_broadcast(variables, Team(process_set))
     return list(map(_tensor, variables))

@@ -74,12 +74,21 @@ def _passes(model: keras.Model, x: Any, count: int) -> list[Pass]:
         probe.watching(model, observe),
         internals.after_each_op(end_at_collective),
     ):
+        _fill_zero_weights(model)
         x = keras.tree.map_structure(batches.as_tensor_if_array, x)
         for index in range(count):
             current = passes[index]
             with recording.fixed_noise():
                 observe(model, [], probe.float_tensors(model(x, training=False)))
     return passes
+
+
+def _fill_zero_weights(model: keras.Model) -> None:
+    """A layer that starts at zero would hide every factor before and after it."""
+    random = np.random.default_rng(0)
+    for weight in model.trainable_weights:
+        if not tf.math.count_nonzero(weight):
+            weight.assign(tf.cast(random.normal(0, 0.1, weight.shape), weight.dtype))
 
 
 def _jumps(found: Pass, exact: Pass) -> Iterator[int]:

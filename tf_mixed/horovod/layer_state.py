@@ -8,6 +8,7 @@ its settings, and in `layer_outputs.py` by what it computes.
 from __future__ import annotations
 
 import functools
+import uuid
 import weakref
 import zlib
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tf_mixed import floats, internals, sync_batch_norm
 from tf_mixed.diagnosis import probe
@@ -32,15 +34,41 @@ def watch(layers: Iterable[keras.Layer]) -> None:
     _NORMALIZATIONS.update(x for x in layers if isinstance(x, keras.layers.Normalization))
 
 
-def after_broadcast(variables: Sequence[Any]) -> None:
-    sync_batch_norm.number_layers(variables)
+def after_broadcast(variables: Sequence[Any], team: Team) -> None:
     copied = {id(floats.backend_value(variable)) for variable in variables}
-    for layer in list(_NORMALIZATIONS):
-        if any(id(weight.value) in copied for weight in layer.weights):
-            before = [np.array(layer.mean), np.array(layer.variance)]
-            layer.finalize_state()
-            if not all(map(np.array_equal, before, (layer.mean, layer.variance))):
-                internals.retrace_all_functions()  # a trace holds the old copy as a constant
+    layers = [x for x in _NORMALIZATIONS if any(id(weight.value) in copied for weight in x.weights)]
+    if tf.executing_eagerly():
+        _renew(layers)
+        if norms := sync_batch_norm.owners_of(variables):
+            match_norms(norms, team)
+    elif layers:
+        # These reads make it wait for the new values.
+        reads = [tf.identity(weight.value) for layer in layers for weight in layer.weights]
+        tf.py_function(lambda *_: _renew(layers), reads, [])
+
+
+def _renew(normalizations: Sequence[keras.Layer]) -> None:
+    for layer in normalizations:
+        before = [np.array(layer.mean), np.array(layer.variance)]
+        layer.finalize_state()
+        if not all(map(np.array_equal, before, (layer.mean, layer.variance))):
+            internals.retrace_all_functions()  # a trace holds the old copy as a constant
+
+
+def match_norms(layers: Sequence[keras.Layer], team: Team) -> None:
+    """A collective. It has the synchronized batch norms among these go by one name on all ranks.
+
+    Until then they go by the order of their first use, which differs if one rank builds anew.
+    """
+    if not (team.is_global and team.is_distributed):
+        return
+    norms = [x for x in layers if isinstance(x, sync_batch_norm.SyncBatchNormalization)]
+    own = [norm.collective_name for norm in norms]
+    names, fresh = zip(*team.gather((own, uuid.uuid4().hex[:12]), "norms").values(), strict=True)
+    if len(set(map(len, names))) == 1:  # or else a rank has not built the model yet
+        for index, (norm, *theirs) in enumerate(zip(norms, *names, strict=True)):
+            if not theirs[0] or len(set(theirs)) > 1:
+                norm.name_collective(f"sum_{fresh[0]}_{index}")
 
 
 def unlike_preprocessing(model: keras.Model, team: Team, local: Sequence[Any]) -> str:

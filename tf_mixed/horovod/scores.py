@@ -1,8 +1,7 @@
 """Turns the ranks' logs into those of all their data, by adding up the states of their metrics.
 
 A mean of the ranks' results is not that: their shards differ in size, and a root or a ratio is not
-linear. Keras's own metrics hold sums. So does any other whose result stays the same when its state
-is doubled, as that of a ratio of sums does.
+linear.
 """
 
 from __future__ import annotations
@@ -14,10 +13,10 @@ import keras
 import numpy as np
 
 from tf_mixed import internals
+from tf_mixed.horovod import summing
 from tf_mixed.horovod.team import Team
 
 Values = dict[str, np.ndarray]
-_FACTORS = (16, 32)  # so that a count less one does not show
 
 
 class Snapshot(NamedTuple):
@@ -43,29 +42,40 @@ def combined(
     names = {name: None for theirs, _ in ranks for name in theirs}
     values = {n: np.mean([theirs[n] for theirs, _ in ranks if n in theirs], axis=0) for n in names}
 
-    of_metrics, own = set[str](), Values()
-    for prefix in {prefix: None for _, taken in ranks for prefix in taken}:
+    sources, own = dict[str, list[str]](), Values()
+    prefixes = sorted({prefix for _, taken in ranks for prefix in taken}, key=len)
+    for prefix in prefixes:
         passes = [(theirs, taken[prefix]) for theirs, taken in ranks if prefix in taken]
         passes = [(theirs, snapshot) for theirs, snapshot in passes if snapshot.state and theirs]
-        for name in passes[0][1].results if len(passes) > 1 else ():
-            if all(_are_close(x.get(prefix + name), s.results.get(name)) for x, s in passes):
-                of_metrics.add(prefix + name)
+        for name in (name for name in names if name.startswith(prefix)):
+            sources[name] = [prefix + x for x in _metrics_behind(name, prefix, passes)]
         states = [snapshot.state for _, snapshot in passes]
         own |= {prefix + name: value for name, value in _joined(model, states).items()}
 
     # A rank that had no data may lack the metrics. A state outside variables shows as a difference.
     found = [theirs for theirs in team.gather(own, "joined_logs").values() if theirs]
-    for name in sorted(of_metrics):
-        if found and all(_are_close(theirs.get(name), found[0].get(name)) for theirs in found):
-            values[name] = found[0][name]
+    for name in sorted(name for name in sources if sources[name]):
+        joined = [theirs.get(source) for theirs in found for source in sources[name]]
+        if joined and all(_are_close(value, joined[0]) for value in joined):
+            values[name] = joined[0]
         else:
             warnings.warn(
                 f"The ranks' states of the metric {name!r} cannot be combined, so it is the mean "
-                "of their results, and not the score of all the data. Write it as a ratio of sums "
-                "that it keeps by `add_variable`, or as a subclass of `keras.metrics.Sum`.",
+                "of their results, and not the score of all the data. Have its `update_state` only "
+                "add to variables from `add_variable`, and log it under its own name.",
                 stacklevel=2,
             )
     return {name: value if value.ndim else float(value) for name, value in values.items()}
+
+
+def _metrics_behind(name: str, prefix: str, passes: list[tuple[Values, Snapshot]]) -> list[str]:
+    """Those whose result is this log on every rank. A step may log one under another name."""
+    matches = [
+        metric
+        for metric in (passes[0][1].results if len(passes) > 1 else ())
+        if all(_are_close(logs.get(name), taken.results.get(metric)) for logs, taken in passes)
+    ]
+    return [metric for metric in matches if prefix + metric == name] or matches
 
 
 def _numbers(logs: dict[str, Any]) -> Values:
@@ -85,19 +95,16 @@ def _joined(model: keras.Model, states: list[list[np.ndarray]]) -> Values:
     if len(states) < 2 or any([x.shape for x in state] != shapes for state in states):
         return {}
     total = [np.sum(parts, axis=0) for parts in zip(*states, strict=True)]
-    others = [metric for metric in internals.single_metrics(model) if not _holds_sums(metric)]
+    others = [x for x in internals.single_metrics(model) if not summing.holds_sums(x, model)]
     unknown = {id(variable) for metric in others for variable in metric.variables}
-    is_unknown = [id(variable) in unknown for variable in model.metrics_variables]
-    first, second = (
-        _results_at(model, [x * (f if u else 1) for x, u in zip(total, is_unknown, strict=True)])
-        for f in _FACTORS
-    )
-    results = _results_at(model, total).items()
-    return {name: value for name, value in results if _are_close(first[name], second[name], 0.02)}
-
-
-def _holds_sums(metric: keras.Metric) -> bool:
-    return isinstance(metric, keras.metrics.Sum) or type(metric).__module__.startswith("keras.")
+    # A result that depends on any other state shows by a change when that state is disturbed.
+    random = np.random.default_rng(0)
+    disturbed = [
+        x * random.uniform(2, 9, x.shape) + random.uniform(2, 9) if id(variable) in unknown else x
+        for variable, x in zip(model.metrics_variables, total, strict=True)
+    ]
+    results, changed = _results_at(model, total), _results_at(model, disturbed)
+    return {name: value for name, value in results.items() if _are_close(value, changed[name])}
 
 
 def _results_at(model: keras.Model, state: list[np.ndarray]) -> Values:

@@ -11,7 +11,7 @@ from typing import Any
 import horovod.tensorflow as raw
 import keras
 
-from tf_mixed import checking, sync_batch_norm
+from tf_mixed import checking, internals
 from tf_mixed.fit import hooks
 from tf_mixed.horovod import layer_state
 from tf_mixed.horovod.callbacks import resuming
@@ -52,11 +52,8 @@ class LockstepCallback(keras.callbacks.Callback):
         return layer_state.unlike_preprocessing(self.model, self._voting, self._local())
 
     def _after_begin(self, callbacks: keras.callbacks.CallbackList) -> None:
-        resuming.follow_first_rank(
-            self.model,
-            self._voting,
-            copies_rates=self.broadcasts and self.root_rank == self._voting.ranks[0],
-        )
+        layer_state.match_norms(internals.all_layers(self.model), self._voting)
+        resuming.follow(self.model, self._voting, self.root_rank if self.broadcasts else None)
         resuming.leave_one_writer(callbacks, self._voting, bool(self._local()))
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -95,7 +92,6 @@ class LockstepCallback(keras.callbacks.Callback):
 
 
 def _prepare_train_function(model: keras.Model) -> None:
-    sync_batch_norm.number_layers(model.weights)
     for index, group in enumerate(groups_of(model)):
         group.index_in_model = index
     if _has_distributed_optimizer(model):

@@ -13,6 +13,8 @@ from tf_mixed.fit.runner import Client
 from tf_mixed.horovod import scores, vote
 from tf_mixed.horovod.team import Team
 
+_NO_EPOCH = object()
+
 
 class MetricAverageCallback(keras.callbacks.Callback):
     """Replaces the logs of each epoch, or of `evaluate`, by the scores of all ranks' data.
@@ -30,7 +32,7 @@ class MetricAverageCallback(keras.callbacks.Callback):
         super().__init__()
         self.device, self._team = device, Team(process_set)
         self._snapshots: dict[str, scores.Snapshot] = {}  # by the prefix of their logs
-        self._params_of_epoch: Any = None  # each `fit` and each `evaluate` sets new `params`
+        self._params_of_epoch: Any = _NO_EPOCH  # each `fit` and each `evaluate` sets new `params`
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self._team.is_distributed and self.model.compiled:
@@ -61,6 +63,7 @@ class MetricAverageCallback(keras.callbacks.Callback):
             self._snapshots["val_"] = scores.Snapshot.of(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._params_of_epoch = _NO_EPOCH
         if vote.end_epoch_on_all_ranks(self.model):
             logs = {} if logs is None else logs
             logs.update(self._combined(logs, self._snapshots))

@@ -15,18 +15,27 @@ from tf_mixed import internals
 from tf_mixed.horovod.team import Team
 
 
-def follow_first_rank(model: keras.Model, team: Team, copies_rates: bool) -> None:
-    """Takes over the epoch that the first rank has restored, and its learning rates.
+def follow(model: keras.Model, team: Team, root: int | None) -> None:
+    """Takes over the epoch that the broadcast's root has restored, and its learning rates.
 
     A schedule's callback reads the rate before the broadcast, to correct the momentum after it.
+    Without a root in this team, the epoch is the first rank's.
     """
     members = [m for o in internals.optimizers_of(model) for m in internals.members(o)]
-    members = [member for member in members if not internals.has_schedule(member)]
+    members = list(filter(internals.has_settable_rate, members))
     own = (internals.restored_epoch(model), [float(member.learning_rate) for member in members])
-    epoch, rates = team.of_first(own, "start")
+    starts = team.gather(own, "start")
+    epoch, rates = starts[root] if root in starts else (starts[team.ranks[0]][0], [])
+    restored = [rank for rank, (theirs, _) in starts.items() if theirs]
+    if root in starts and restored and not epoch:
+        raise ValueError(
+            f"Rank {restored[0]} has restored a backup, but the broadcast would replace its "
+            f"weights by those of rank {root}, which has none. Pass the broadcast callback "
+            f"`root_rank={restored[0]}`, or give that backup to rank {root}."
+        )
     if epoch:
         internals.set_restored_epoch(model, epoch)
-    for member, rate in zip(members, rates if copies_rates else (), strict=False):
+    for member, rate in zip(members, rates, strict=False):
         member.learning_rate = rate
 
 
@@ -68,7 +77,7 @@ def _is_shared_with_earlier_rank(path: str, ranks: list[int], team: Team) -> boo
     """One path may be another disk on each node. So each rank leaves a mark for the others."""
     if "://" in path:
         return raw.rank() in ranks[1:]
-    folder = next(parent for parent in Path(path).parents if parent.is_dir())
+    folder = next(filter(Path.is_dir, (Path(path), *Path(path).parents)))
     mark = folder / f".tf_mixed-{uuid.uuid4().hex}"
     try:
         if raw.rank() in ranks:
