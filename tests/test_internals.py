@@ -459,6 +459,8 @@ def test_what_an_optimizer_keeps_for_a_variable():
     optimizer.build(variables)
     assert [slot.shape for slot in internals.slots(optimizer, variables[1])] == [(2,)] * 3
     assert internals.has_schedule(optimizer) and not internals.has_schedule(keras.optimizers.SGD())
+    others = [keras.optimizers.SGD(rate) for rate in (lambda: 0.1, 0.1)]
+    assert list(map(internals.has_settable_rate, [optimizer, *others])) == [False, False, True]
 
 
 def test_marked_ops_are_compiled_in_a_plain_graph():

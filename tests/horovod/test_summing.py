@@ -47,3 +47,9 @@ class Tracker(keras.metrics.Mean):
 def test_only_sums_count_and_the_trial_leaves_no_trace(make, holds_sums):
     assert summing.holds_sums(metric := make(), keras.Sequential()) == holds_sums
     assert not any(variable.numpy().any() for variable in metric.variables)
+
+
+def test_a_metric_that_needs_the_shape_of_the_model_s_output():
+    metric = Custom(lambda s, y, p, n: s + ops.sum(ops.matmul(p, ops.ones((7, 1)))))
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(7)])
+    assert summing.holds_sums(metric, model) and not summing.holds_sums(metric, keras.Sequential())
