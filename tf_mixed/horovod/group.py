@@ -87,7 +87,7 @@ class HorovodGroup(Group):
         update.by_conditional(is_full, lambda: finish(*drain()))
 
     def value_of_first(self, value: Any) -> Any:
-        return next(iter(self.exchange.team.gather(value, "value_of_first").values()))
+        return self.exchange.team.of_first(value, "value_of_first")
 
     def reduce(self, variables: Sequence[Any], gradients: Gradients, observation: Any) -> Reduced:
         if not self.exchange.team.is_distributed:

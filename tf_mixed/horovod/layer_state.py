@@ -35,8 +35,7 @@ def watch(layers: Iterable[keras.Layer]) -> None:
 
 
 def after_broadcast(variables: Sequence[Any], team: Team) -> None:
-    copied = {id(floats.backend_value(variable)) for variable in variables}
-    layers = [x for x in _NORMALIZATIONS if any(id(weight.value) in copied for weight in x.weights)]
+    layers = [layer for layer in _NORMALIZATIONS if _has_any(layer, variables)]
     if tf.executing_eagerly():
         _renew(layers)
         if norms := sync_batch_norm.owners_of(variables):

@@ -83,10 +83,10 @@ def _numbers(logs: dict[str, Any]) -> Values:
     return {name: value for name, value in arrays.items() if value.dtype.kind in "fiu"}
 
 
-def _are_close(first: Any, second: Any, tolerance: float = 1e-5) -> bool:
+def _are_close(first: Any, second: Any) -> bool:
     if first is None or second is None or np.shape(first) != np.shape(second):
         return False
-    return bool(np.allclose(first, second, tolerance, 0, equal_nan=True))
+    return bool(np.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True))
 
 
 def _joined(model: keras.Model, states: list[list[np.ndarray]]) -> Values:

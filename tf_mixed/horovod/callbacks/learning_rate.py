@@ -138,7 +138,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         if epoch < self.warmup_epochs <= epoch + 1:
             self._adjust(self.warmup_epochs)  # `steps_per_execution` may pass over the last batch
             self._correct_momentum()
-            if self.verbose and raw.rank() == self._team.ranks[0]:
+            if self.verbose and self._team.is_first:
                 print(
                     f"\nEpoch {epoch + 1}: the learning rate is warmed up to {self.initial_lr:g}."
                 )
