@@ -14,7 +14,14 @@ import tf_mixed
 from tests import models, tools
 from tests.casting import cases
 from tests.casting.cases import Custom, chain, dense
-from tests.casting.test_products import COMPILED, PRODUCTS, in_float16, with_gradients, with_weights
+from tests.casting.test_products import (
+    COMPILED,
+    CONVOLUTIONS,
+    PRODUCTS,
+    in_float16,
+    with_gradients,
+    with_weights,
+)
 
 X = models.normal(8, cases.WIDTH)
 KERNEL = models.normal(16, 16)
@@ -129,17 +136,41 @@ def test_a_gradient_that_xla_knows_to_be_one_number(size):
 
 
 def spread(run, product, place, bad, seed):
-    """The error where float32 is finite, once one entry of an operand or a gradient is `bad`."""
+    """Makes one entry of an operand or a gradient `bad`. Returns the error where it has no part.
+
+    Where it has one is found with finite numbers: float32's own kernels differ in what a NaN does.
+    """
     (function, *shapes), random = product, np.random.default_rng(seed)
     arrays = [np.float32(random.uniform(1, 2, shape)) for shape in shapes]
     arrays.append(np.array(random.uniform(1, 2, function(*arrays).shape), "float32"))
-    arrays[place].flat[random.integers(arrays[place].size)] = bad
-    tensors = list(map(tf.constant, arrays))
-    found, exact = (list(map(np.asarray, f(function, *tensors))) for f in (run, with_gradients))
-    assert not all(np.isfinite(e).all() for e in exact)
-    for f, e in zip(found, exact, strict=True):
-        np.testing.assert_array_equal(np.isfinite(f), np.isfinite(e))
-    return tools.worst_error(*([a[np.isfinite(a)] for a in arrays] for arrays in (found, exact)))
+    entry = random.integers(arrays[place].size)
+
+    def results(runner, value):
+        arrays[place].flat[entry] = value
+        return list(map(np.asarray, runner(function, *(tf.constant(a.copy()) for a in arrays))))
+
+    exact, moved = results(with_gradients, 1.0), results(with_gradients, 1e4)
+    found, reached = results(run, bad), [m - e > 1e3 for m, e in zip(moved, exact, strict=True)]
+    assert any(map(np.any, reached))
+    assert not any(np.isfinite(f[r]).any() for f, r in zip(found, reached, strict=True))
+    if product in CONVOLUTIONS:
+        reached = through_padding(reached, place)
+    spared = ([a[~r] for a, r in zip(side, reached, strict=True)] for side in (found, exact))
+    return tools.worst_error(*spared)
+
+
+def through_padding(reached, place):
+    """Some kernels multiply the zeros of the padding too, and zero times NaN is NaN."""
+    output, of_input, of_filter = reached
+
+    def along(mask, start, end):
+        return np.broadcast_to(
+            mask.any(tuple(range(mask.ndim))[start:end], keepdims=True), mask.shape
+        )
+
+    if place == 1:  # a bad tap may reach every position of its channel
+        return [along(output, 1, -1), along(of_input, 1, -1), of_filter]
+    return [output, of_input, along(of_filter, 0, -2)]
 
 
 SPREAD = (st.integers(0, 2), st.sampled_from([np.nan, np.inf, -np.inf]), st.integers(0, 1000))

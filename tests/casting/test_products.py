@@ -11,6 +11,14 @@ from hypothesis import strategies as st
 from tests import tools
 from tf_mixed.casting import operands, products
 
+CONVOLUTIONS = [
+    (functools.partial(tf.nn.conv2d, strides=2, padding="SAME"), (3, 6, 6, 4), (3, 3, 4, 5)),
+    (lambda x, k: tf.nn.depthwise_conv2d(x, k, [1] * 4, "VALID"), (3, 6, 6, 4), (3, 3, 4, 2)),
+    (lambda x, k: tf.nn.conv2d_transpose(x, k, (3, 6, 6, 5), 2), (3, 3, 3, 4), (3, 3, 5, 4)),
+    (functools.partial(tf.nn.conv2d, strides=1, padding="SAME"), (3, 4, 4, 8), (1, 1, 8, 5)),
+    (lambda x, k: tf.nn.depthwise_conv2d(x, k, [1] * 4, "SAME"), (3, 4, 4, 4), (3, 3, 4, 1)),
+    (lambda x, k: tf.nn.conv3d(x, k, [1] * 5, "VALID"), (2, 3, 3, 3, 4), (2, 2, 2, 4, 3)),
+]
 PRODUCTS = [
     (tf.matmul, (5, 64), (64, 3)),
     (functools.partial(tf.matmul, transpose_a=True), (64, 5), (64, 3)),
@@ -23,12 +31,7 @@ PRODUCTS = [
     (functools.partial(tf.einsum, "...d,de->e..."), (3, 4, 8), (8, 5)),
     (functools.partial(tf.einsum, "ij,ij->"), (6, 8), (6, 8)),
     (functools.partial(tf.einsum, "...ij,...jk->...ik"), (1, 4, 8), (3, 8, 5)),
-    (functools.partial(tf.nn.conv2d, strides=2, padding="SAME"), (3, 6, 6, 4), (3, 3, 4, 5)),
-    (lambda x, k: tf.nn.depthwise_conv2d(x, k, [1] * 4, "VALID"), (3, 6, 6, 4), (3, 3, 4, 2)),
-    (lambda x, k: tf.nn.conv2d_transpose(x, k, (3, 6, 6, 5), 2), (3, 3, 3, 4), (3, 3, 5, 4)),
-    (functools.partial(tf.nn.conv2d, strides=1, padding="SAME"), (3, 4, 4, 8), (1, 1, 8, 5)),
-    (lambda x, k: tf.nn.depthwise_conv2d(x, k, [1] * 4, "SAME"), (3, 4, 4, 4), (3, 3, 4, 1)),
-    (lambda x, k: tf.nn.conv3d(x, k, [1] * 5, "VALID"), (2, 3, 3, 3, 4), (2, 2, 2, 4, 3)),
+    *CONVOLUTIONS,
     (functools.partial(tf.einsum, "tbd,bde->ebt"), (3, 4, 8), (4, 8, 5)),
 ]
 # Sums of thousands of terms.
