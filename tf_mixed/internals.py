@@ -44,6 +44,7 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import save
+from tensorflow.python.trackable import data_structures
 
 from tf_mixed import scopes
 
@@ -758,13 +759,26 @@ def compiled_with(model: keras.Layer, name: Literal["optimizer", "loss"]) -> Any
     return getattr(model, name, None)
 
 
+_SEQUENCES = (list, tuple, data_structures._TupleWrapper)
+_MAPPINGS = (dict, data_structures._DictWrapper)
+_MOST_ITEMS = 256  # of one container. A longer one holds data, such as a vocabulary.
+
+
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """`model.optimizer` and any others that the model holds, as a GAN does."""
-    held = [compiled_with(model, "optimizer")]
-    for value in vars(model).values():
-        value = list(value.values()) if isinstance(value, dict) else value
-        held += value if isinstance(value, list | tuple) else [value]
-    return list({id(o): o for o in held if isinstance(o, keras.Optimizer)}.values())
+    held = [compiled_with(model, "optimizer"), *vars(model).values()]
+    found = (optimizer for value in held for optimizer in _optimizers_in(value, depth=2))
+    return list({id(optimizer): optimizer for optimizer in found}.values())
+
+
+def _optimizers_in(value: Any, depth: int) -> Iterator[keras.Optimizer]:
+    # `isinstance` would ask the value for its class, and so wake a lazy proxy or raise.
+    if issubclass(kind := type(value), keras.Optimizer):
+        yield value
+    elif depth and issubclass(kind, (*_SEQUENCES, *_MAPPINGS)):
+        items = value.values() if issubclass(kind, _MAPPINGS) else value
+        for item in list(itertools.islice(items, _MOST_ITEMS)):
+            yield from _optimizers_in(item, depth - 1)
 
 
 def symbolic_inputs(model: keras.Layer) -> list[keras.KerasTensor]:

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 
+from tf_mixed import internals
 from tf_mixed.fit import hooks
 from tf_mixed.fit.runner import Client
 
@@ -119,3 +120,20 @@ def test_only_a_fit_gets_added_callbacks(monkeypatch):
     assert not lists
     history = fit(model)
     assert [found.callbacks for found in lists] == [[history]]
+
+
+class Lazy:
+    @property
+    def __class__(self):
+        raise RuntimeError("This proxy is not bound yet.")
+
+
+def test_a_model_trains_whatever_attributes_it_has():
+    model, spare = compiled(), [keras.optimizers.SGD() for _ in range(3)]
+    model.parts, model.table = (keras.layers.Dense(8), keras.layers.Dense(8)), {1: "a", "b": X}
+    model.spare, model.by_name = (spare[0], None), {"first": spare[1], "others": [spare[2]]}
+    vars(model).update(lazy=Lazy(), cycle=(cycle := []), words=[Lazy()] * 10**4)
+    cycle.append(cycle)
+    assert internals.optimizers_of(model) == [model.optimizer, *spare]
+    fit(model)
+    assert model.optimizer.iterations == len(X)
