@@ -30,10 +30,9 @@ from tf_mixed.optimizers.base import (
     ScalingOptimizer,
     applied_steps,
     memory_of,
-    pending_state,
     step_of,
 )
-from tf_mixed.optimizers.memory import LEVELS, History
+from tf_mixed.optimizers.memory import History
 from tf_mixed.rules import operand_scales
 from tf_mixed.rules.operand_scales import MAX_PRODUCTS
 
@@ -73,8 +72,7 @@ class Retaker:
 
     def __call__(self) -> Iterator[StepFunction]:
         memory = self._memory
-        pending = pending_state(self._optimizer)  # the first step is about to assign it
-        start = (pending.own if pending else {}).get(LEVELS, memory.levels.value.numpy())
+        start = memory.levels.value.numpy()
         yield self._program(_measured_in(start))
         if not (report := memory.report.numpy())[-1].any():
             return

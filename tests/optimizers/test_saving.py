@@ -199,3 +199,105 @@ def test_dropout_resumes_exactly_by_the_manual_s_recipe_alone(tmp_path):
     unbroken = train(model, 1, True)
     tools.assert_same(train(keras.saving.load_model(path), 1, True), unbroken)
     assert tools.worst_error(train(keras.saving.load_model(path), 1, False), unbroken) > 0
+
+
+X = models.normal(8, 4)
+
+
+def unbuilt(inner, wrap=tools.Adaptive):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(4, name="dense")], name="net")
+    model.compile(wrap(inner), "mse", jit_compile=False)
+    return model
+
+
+@pytest.fixture(scope="module")
+def fast_run(tmp_path_factory):
+    """Its learning rate is 0.1."""
+    model, folder = unbuilt(Adam(0.1)), tmp_path_factory.mktemp("fast")
+    model.fit(X, X, 4, verbose=0)
+    model.save_weights(folder / "a.weights.h5")
+    tf.train.Checkpoint(model).write(str(folder / "a"))
+    return folder
+
+
+def set_by_hand(optimizer):
+    optimizer.learning_rate = 1e-5
+    optimizer.dynamic_scale.assign(8.0)
+    optimizer.iterations.assign(0)
+
+
+def set_a_schedule(optimizer):
+    optimizer.learning_rate = keras.optimizers.schedules.ExponentialDecay(1e-5, 1, 1.0)
+
+
+def scheduler(function):
+    return lambda _: [keras.callbacks.LearningRateScheduler(function)]
+
+
+@pytest.mark.xdist_group("pending")
+@pytest.mark.parametrize(
+    ("change", "form"),
+    [
+        (set_by_hand, "weights"),
+        (set_by_hand, "checkpoint"),
+        (set_a_schedule, "weights"),
+        (scheduler(lambda epoch: 1e-5), "weights"),
+        (scheduler(lambda epoch, rate: rate * 1e-4), "weights"),
+    ],
+)
+def test_what_is_set_between_a_load_and_the_first_step_holds(fast_run, change, form):
+    def resumed(is_built):
+        model = unbuilt(Adam(1e-5))
+        if is_built:
+            model.optimizer.build(model.trainable_variables)
+        if form == "weights":
+            model.load_weights(fast_run / "a.weights.h5")
+        else:
+            tf.train.Checkpoint(model).read(str(fast_run / "a")).expect_partial()
+        assert float(model.optimizer.learning_rate) == pytest.approx(0.1)
+        model.fit(X, X, verbose=0, shuffle=False, callbacks=change(model.optimizer))
+        assert float(model.optimizer.learning_rate) == pytest.approx(1e-5)
+        return tools.values(model.weights + model.optimizer.variables)
+
+    tools.assert_same(resumed(is_built=False), resumed(is_built=True))
+
+
+@pytest.mark.xdist_group("pending")
+def test_a_pending_state_is_saved_with_what_was_set_since(fast_run):
+    (model := unbuilt(Adam())).load_weights(fast_run / "a.weights.h5")
+    model.optimizer.learning_rate = 0.25
+    copy = pickle.loads(pickle.dumps(model.optimizer))
+    for optimizer in (model.optimizer, copy):
+        optimizer.build(model.trainable_variables)
+    assert copy.learning_rate.numpy() == 0.25 and copy.variables[-1].numpy().all()
+    tools.assert_same(tools.values(copy.variables), tools.values(model.optimizer.variables))
+
+
+@pytest.mark.xdist_group("pending")
+@pytest.mark.parametrize(("rate", "expected"), [(None, 0.5), (0.25, 0.25)])
+def test_a_pending_state_that_does_not_fit_leaves_only_what_was_set(fast_run, rate, expected):
+    (model := unbuilt(Adam(0.5, use_ema=True))).load_weights(fast_run / "a.weights.h5")
+    if rate:
+        model.optimizer.learning_rate = rate
+    with pytest.warns(UserWarning, match="None of it was loaded"):
+        model.optimizer.build(model.trainable_variables)
+    (fresh := tools.Adaptive(Adam(expected, use_ema=True))).build(model.trainable_variables)
+    tools.assert_same(tools.values(model.optimizer.variables), tools.values(fresh.variables))
+
+
+def test_each_member_of_a_multi_optimizer_keeps_its_own_pending_rate(tmp_path):
+    def multi(*rates):
+        members = [Adam(rate) for rate in rates]
+        by_name = keras.optimizers.OptimizerMap(members[0], {".*kernel": members[1]})
+        return unbuilt(keras.optimizers.MultiOptimizer(by_name), tools.Dynamic), members
+
+    saver, saved = multi(0.5, 0.25)
+    saver.fit(X, X, verbose=0)
+    saver.save_weights(tmp_path / "a.weights.h5")
+    loader, members = multi(1.0, 1.0)
+    loader.load_weights(tmp_path / "a.weights.h5")
+    assert [float(member.learning_rate) for member in members] == [0.5, 0.25]
+    members[1].learning_rate = saved[1].learning_rate = 0.125
+    loader.optimizer.build(loader.trainable_variables)
+    tools.assert_same(*(tools.values(model.optimizer.variables) for model in (loader, saver)))

@@ -18,7 +18,6 @@ from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 from tf_mixed.optimizers.base import (
     ScalingOptimizer,
     applied_steps,
-    pending_state,
     scaling_optimizers_of,
     step_of,
 )
@@ -141,8 +140,6 @@ class LossScaleMonitor(keras.callbacks.Callback):
 
 
 def _skips_of(optimizer: ScalingOptimizer) -> int:
-    if pending := pending_state(optimizer):
-        return int(pending.own.get("skipped_steps", 0))
     return int(optimizer.skipped_steps.value.numpy())
 
 

@@ -48,7 +48,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         scaler = scaler_class(settings, self._new_variable)
         internals.export_with(self, lambda: self._step.unsaved_variables())
         self._unscale_log = UnscaleLog()
-        self._pending_state: saving.SavedState | None = None  # loaded, and assigned in `build`
+        self._pending: saving.PendingState | None = None
         self._was_traced_unbuilt = False
         self._step = Step(scaler)
         # Keras has just given this object a `clipnorm` and the like. They would hide the real ones.
@@ -229,16 +229,19 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         scope = contextlib.nullcontext if needs_retrace else internals.without_retracing
         with tf.init_scope(), scope():
             inner = self.inner_optimizer
-            if not inner.built:
+            if is_new := not inner.built:
                 inner.build(list(var_list))
                 inner.built = True
-                _start_averages_at_weights(inner)
             for index, variable in enumerate(inner.variables):
                 internals.track_in_checkpoints(self, f"inner_{index}", variable)
             self._step.scaler.build(inner)
             self.built = True
-            if self._pending_state is not None:
-                self._load(self._pending_state)
+            if pending := self._pending:
+                self._pending = None
+                with saving.warning_of_mismatch(pending.take_back):
+                    pending.current().restore(self._saved(), inner, type(self).__name__)
+            if is_new:
+                _start_averages_at_weights(inner)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         # Before any step is applied, the moving averages hold nothing worth copying.
@@ -255,25 +258,27 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         saving.set_all(self.variables, weights)
 
     def save_own_variables(self, store: Any) -> None:
-        state = self._pending_state or saving.SavedState.of(self._saved(), self.inner_optimizer)
-        state.write(store)
+        if self._pending:
+            self._pending.current().write(store)
+        else:
+            saving.SavedState.of(self._saved(), self.inner_optimizer).write(store)
 
     def _saved(self) -> dict[str, keras.Variable]:
         step = self._step
         return step.scaler.variables | (step.memory.variables if step.memory else {})
 
     def load_own_variables(self, store: Any) -> None:
-        state = saving.SavedState.read(store)
-        if self.built or not state.built:
-            self._load(state)
-        else:
-            self._pending_state = state
-
-    def _load(self, state: saving.SavedState) -> None:
-        self._pending_state = None
+        state, inner = saving.SavedState.read(store), self.inner_optimizer
+        if self._pending:
+            self._pending.take_back()
+        self._pending = None
         if not state.own.keys().isdisjoint(memory.NAMES):
             memory_of(self)
-        state.restore(self._saved(), self.inner_optimizer, type(self).__name__)
+        with saving.warning_of_mismatch():
+            if self.built or not state.built:
+                state.restore(self._saved(), inner, type(self).__name__)
+            else:
+                self._pending = saving.PendingState(state, self._saved(), inner)
         self._step.scaler.after_loading()
 
     def get_config(self) -> dict[str, Any]:
@@ -324,10 +329,9 @@ def applied_steps(optimizer: ScalingOptimizer) -> int:
     return int(internals.raw_iterations(optimizer.inner_optimizer).value.numpy())
 
 
-def pending_state(optimizer: keras.Optimizer) -> saving.SavedState | None:
-    """What was loaded into an optimizer that is not built yet."""
-    is_ours = isinstance(optimizer, ScalingOptimizer)
-    return optimizer._pending_state if is_ours else None  # noqa: SLF001
+def has_pending_state(optimizer: keras.Optimizer) -> bool:
+    """Whether a state was loaded into it, and waits for its `build`."""
+    return isinstance(optimizer, ScalingOptimizer) and optimizer._pending is not None  # noqa: SLF001
 
 
 def _check_lengths(gradients: Sequence[Any], variables: Sequence[Any]) -> None:
@@ -354,7 +358,7 @@ def _check_inner(inner: Any) -> None:
 def _start_averages_at_weights(inner: keras.Optimizer) -> None:
     """Otherwise `SwapEMAWeights` puts zeros into a model whose steps were all skipped so far."""
     if internals.raw_iterations(inner).numpy() > 0:
-        return  # a checkpoint has just restored them
+        return  # they were loaded
     for member in internals.members(inner):
         for variable, average in internals.moving_averages(member):
             average.assign(variable)

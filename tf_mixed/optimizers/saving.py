@@ -16,9 +16,10 @@ Keras's own optimizers number their entries instead. Those are read too.
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -28,12 +29,14 @@ from tf_mixed.optimizers import memory
 
 FORMAT_VERSION = 2
 
+Pairs = list[tuple[keras.Variable, Any]]
+
 
 class MismatchError(ValueError):
     """A saved state is not one of this optimizer and model."""
 
 
-@dataclass
+@dataclasses.dataclass
 class SavedState:
     own: dict[str, np.ndarray]
     inner: list[np.ndarray]
@@ -83,19 +86,10 @@ class SavedState:
         return cls({}, values)
 
     def restore(self, own: Mapping[str, keras.Variable], inner: keras.Optimizer, to: str) -> None:
-        """Assigns all of it, or with a warning none. `to` names the wrapper."""
-        try:
-            pairs = self._assignments(own, inner)
-        except MismatchError as error:
-            # Not an error, as in Keras: weights are often loaded for another optimizer on purpose.
-            warnings.warn(
-                f"The saved optimizer state does not fit: {error}. None of it was loaded. To "
-                "resume training, use the same inner optimizer and the same trainable layers.",
-                stacklevel=3,
-            )
-            return
-        for variable, value in pairs:
-            variable.assign(value)
+        """Assigns all of it, or none and raises a `MismatchError`. `to` names the wrapper."""
+        self.check_class(inner)
+        targets = inner.variables if self.built else inner.variables[: len(self.inner)]
+        _assign([*_checked_pairs(targets, self.inner), *self.own_pairs(own)])
         if unused := sorted(set(self.own) - set(own)):
             warnings.warn(
                 f"The saved optimizer state also holds {unused}, for which {to} has no use. The "
@@ -103,21 +97,82 @@ class SavedState:
                 stacklevel=3,
             )
 
-    def _assignments(
-        self, own: Mapping[str, keras.Variable], inner: keras.Optimizer
-    ) -> list[tuple[keras.Variable, np.ndarray]]:
-        """The (variable, value) pairs that restore this state, all checked beforehand."""
+    def check_class(self, inner: keras.Optimizer) -> None:
         if self.inner_class and not set(self.inner_class) & set(_lineage(inner)):
             raise MismatchError(
                 f"it belongs to {self.inner_class[0]}, and the inner optimizer is "
                 f"{type(inner).__name__}"
             )
-        targets = inner.variables if self.built else inner.variables[: len(self.inner)]
+
+    def own_pairs(self, own: Mapping[str, keras.Variable]) -> Pairs:
         shared = [name for name in own if name in self.own]
-        return [
-            *_checked_pairs(targets, self.inner),
-            *_checked_pairs([own[name] for name in shared], [self.own[name] for name in shared]),
-        ]
+        return _checked_pairs([own[name] for name in shared], [self.own[name] for name in shared])
+
+
+class PendingState:
+    """A state that was loaded into an optimizer before its `build`.
+
+    The variables that exist already, such as the learning rate, get their values at once and hold
+    them from then on. So the user reads what was loaded, and what the user sets survives `build`.
+    """
+
+    def __init__(
+        self, state: SavedState, own: Mapping[str, keras.Variable], inner: keras.Optimizer
+    ) -> None:
+        state.check_class(inner)
+        self._state, self._own, self._inner = state, dict(own), inner
+        self._by_position = _positions(inner.variables, state.inner)
+        pairs = [(variable, state.inner[i]) for i, variable in self._by_position.items()]
+        pairs += state.own_pairs(own)
+        earlier = [variable.numpy() for variable, _ in pairs]
+        _assign(pairs)
+        self._changes = [(v, old, v.numpy()) for (v, _), old in zip(pairs, earlier, strict=True)]
+
+    def current(self) -> SavedState:
+        """With all that was set since. A schedule in place of the rate removes a variable."""
+        own = {name: variable.numpy() for name, variable in self._own.items()}
+        inner, present = [], set(map(id, self._inner.variables))
+        for position, value in enumerate(self._state.inner):
+            if (variable := self._by_position.get(position)) is None:
+                inner.append(value)
+            elif id(variable) in present:
+                inner.append(variable.numpy())
+        return dataclasses.replace(self._state, own=self._state.own | own, inner=inner)
+
+    def take_back(self) -> None:
+        """Returns each variable to its value before the load, unless it was set since."""
+        _assign([(v, old) for v, old, loaded in self._changes if np.array_equal(v.numpy(), loaded)])
+
+
+def _positions(
+    variables: Sequence[keras.Variable], values: Sequence[np.ndarray]
+) -> dict[int, keras.Variable]:
+    """Each variable takes the next value of its shape and kind.
+
+    They need not be the first values: a `MultiOptimizer` lists its members one after another.
+    """
+    found, remaining = {}, enumerate(values)
+    for variable in variables:
+        form = (tuple(variable.shape), "int" in variable.dtype)
+        fitting = (i for i, value in remaining if (value.shape, value.dtype.kind in "iu") == form)
+        if (position := next(fitting, None)) is None:
+            raise MismatchError(f"it has no value for '{variable.path}'")
+        found[position] = variable
+    return found
+
+
+@contextlib.contextmanager
+def warning_of_mismatch(take_back: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """It is no error, as in Keras: weights are often loaded for another optimizer on purpose."""
+    try:
+        yield
+    except MismatchError as error:
+        take_back()
+        warnings.warn(
+            f"The saved optimizer state does not fit: {error}. None of it was loaded. To "
+            "resume training, use the same inner optimizer and the same trainable layers.",
+            stacklevel=4,
+        )
 
 
 def set_all(variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
@@ -128,13 +183,15 @@ def set_all(variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
             f"The list given to `set_weights()` does not fit: {error}. Pass the values of "
             "`variables` from an optimizer of the same kind, built for the same model."
         ) from None
+    _assign(pairs)
+
+
+def _assign(pairs: Pairs) -> None:
     for variable, value in pairs:
         variable.assign(value)
 
 
-def _checked_pairs(
-    variables: Sequence[keras.Variable], values: Sequence[Any]
-) -> list[tuple[keras.Variable, Any]]:
+def _checked_pairs(variables: Sequence[keras.Variable], values: Sequence[Any]) -> Pairs:
     if len(variables) != len(values):
         raise MismatchError(
             f"it has {len(values)} arrays where the optimizer has {len(variables)} variables"

@@ -15,7 +15,7 @@ from tf_mixed.diagnosis import probe
 from tf_mixed.horovod import layer_outputs, layer_state, sharing
 from tf_mixed.horovod.callbacks.lockstep import CHECK_EVERY, LockstepCallback
 from tf_mixed.horovod.team import Team
-from tf_mixed.optimizers.base import pending_state
+from tf_mixed.optimizers.base import has_pending_state
 
 _COMPARED: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
@@ -71,7 +71,7 @@ class BroadcastGlobalVariablesCallback(LockstepCallback):
     def before_first_step(self, batch: Any) -> None:
         """The broadcast waits for the first batch, since some models are built only by one."""
         model, optimizers = self.model, internals.optimizers_of(self.model)
-        has_state = self._on_any_rank(any(o.built or pending_state(o) for o in optimizers))
+        has_state = self._on_any_rank(any(o.built or has_pending_state(o) for o in optimizers))
         needs_state = has_state and not all(o.built for o in optimizers)
         is_built = all(layer.built for layer in internals.all_layers(model))
         if batch is not None and (needs_state or not is_built):
