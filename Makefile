@@ -75,13 +75,13 @@ STORED ?= float16 autocast-float16 autocast-bfloat16 autocast-int8 autocast-int4
 PLAIN ?= residual transformer
 counts: .venv/demo .venv-cuda/installed
 	rm -rf build/counts
-	$(if $(COUNTED),$(BIN)/python -m benchmarks.export build/counts --gpu --models $(COUNTED) \
+	$(if $(COUNTED),$(BIN)/python -m benchmarks.counts.export build/counts --gpu --models $(COUNTED) \
 		--methods $(METHODS) $(STORED))
-	$(if $(PLAIN),$(BIN)/python -m benchmarks.plain_graphs build/counts --models $(PLAIN))
+	$(if $(PLAIN),$(BIN)/python -m benchmarks.counts.plain_graphs build/counts --models $(PLAIN))
 	.venv-cuda/bin/python -m benchmarks.counts build/counts/*
 
 evidence: course
-	$(BIN)/python -m benchmarks.evidence
+	$(BIN)/python -m benchmarks.quality.evidence
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -91,7 +91,7 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable ".[$(@F)]"
 	touch $@
 
-.venv/horovod: .venv/demo $(wildcard tf_mixed/horovod_setup/*.*)
+.venv/horovod: .venv/demo $(wildcard tf_mixed/cli/horovod_setup/*.*)
 	$(BIN)/tf-mixed install-horovod
 	touch $@
 

@@ -1,7 +1,7 @@
 import gc
 import os
 
-import tests.startup.sitecustomize  # noqa: F401  (first, since it speeds up the imports below)
+import tests.helpers.startup.sitecustomize  # noqa: F401  (first, since it speeds up the imports below)
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -12,7 +12,9 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.util import tf_stack
 
-collect_ignore = ["tests/horovod/elastic_job.py"]  # a script, which runs when it is imported
+collect_ignore = [
+    "tests/helpers/horovod/elastic_job.py"
+]  # a script, which runs when it is imported
 
 # Two devices, for MirroredStrategy and for variables that are spread out.
 tf.config.set_logical_device_configuration(

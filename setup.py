@@ -23,7 +23,7 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["tf_mixed", "tf_mixed.*"]), "tf_mixed_cli"],
     package_dir={"tf_mixed_cli": "tf_mixed/cli"},  # its docstring says why
-    package_data={"tf_mixed": ["py.typed"], "tf_mixed.horovod_setup": ["*.cc"]},
+    package_data={"tf_mixed": ["py.typed"], "tf_mixed.cli.horovod_setup": ["*.cc"]},
     install_requires=["tensorflow>=2.20", "keras>=3.12", "numpy", "packaging", "rich"],
     extras_require={
         "plot": PLOT,

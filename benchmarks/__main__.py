@@ -9,19 +9,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import tensorflow as tf
 
-from benchmarks import (
-    accuracy,
-    checks,
-    export,
-    network,
-    ranks,
-    replay,
-    retakes,
-    startup,
-    steps,
-    training,
-    update,
-)
+from benchmarks.counts import export, replay
+from benchmarks.quality import accuracy, checks, retakes, training
+from benchmarks.speed import network, ranks, startup, steps, update
 
 
 def bytes_moved() -> None:

@@ -7,7 +7,7 @@ import grimp
 import pytest
 
 import tf_mixed
-from tests import tools
+from tests.helpers import tools
 
 
 def test_each_part_imports_only_from_those_before_it_in_the_map():

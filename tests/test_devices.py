@@ -7,9 +7,11 @@ import tensorflow as tf
 from keras import layers
 
 import tf_mixed
-from tests import models, tools
-from tf_mixed import devices, internals
+from benchmarks.zoo import models
+from tests.helpers import tools
+from tf_mixed import devices
 from tf_mixed.graph import walk
+from tf_mixed.optimizers.per_layer.backward import trace
 
 
 def test_no_name_leaves_the_device_open():
@@ -45,7 +47,7 @@ def test_on_a_gpu_a_guarded_step_has_no_branch_and_xla_can_be_turned_off(is_off,
     ops = guarded_ops(model, tf.constant(x), tf.constant(y))
     check = tf.function(tf_mixed.all_finite).get_concrete_function(tf.ones(2))
     for found in (ops, check.graph.get_operations()):
-        assert any(map(internals.must_compile, found)) != is_off
+        assert any(map(trace.must_compile, found)) != is_off
     # Without XLA, the update has the one conditional that stock's has.
     assert sum(op.type.endswith(("If", "While")) for op in ops) == is_off
 

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 from course.vision import crops
-from tests import tools
-from tests.horovod.launch import launch
+from tests.helpers import tools
+from tests.helpers.horovod.launch import launch
 
 _QUICK = ("README.md", "docs/autocast.md", "docs/diagnosis.md")
 

@@ -4,7 +4,7 @@ import keras
 import pytest
 import tensorflow as tf
 
-from tests.tools import run_python
+from tests.helpers.tools import run_python
 from tf_mixed import environment
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from tests.tools import in_mode
+from tests.helpers.tools import in_mode
 from tf_mixed import all_finite, floats
 
 

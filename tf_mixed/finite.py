@@ -8,7 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_mixed import devices, floats, internals
+from tf_mixed import devices, floats
+from tf_mixed.compat import tf_xla
 
 
 @tf.autograph.experimental.do_not_convert
@@ -42,7 +43,7 @@ def all_finite(tensors: Any) -> tf.Tensor:
             verdicts.append(is_all_finite(tensor))
         else:
             by_device[tensor.device].append(tensor)
-    as_it_is = internals.in_xla() or not devices.may_use_xla()
+    as_it_is = tf_xla.in_xla() or not devices.may_use_xla()
     check = _each_finite if as_it_is else _each_finite_compiled
     for device, group in by_device.items():
         with devices.on(device):

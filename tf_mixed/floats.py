@@ -8,8 +8,9 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
-from tf_mixed import internals
+from tf_mixed.compat import tf_xla
 
 FLOAT16_MAX = 65504.0
 FLOAT16_SMALLEST = 2.0**-24
@@ -51,8 +52,8 @@ def floor_to_power_of_two(value: tf.Tensor) -> tf.Tensor:
 
 def nearest_power_of_two(value: tf.Tensor) -> tf.Tensor:
     """The power of two that lies between 2/3 and 4/3 of a positive float32."""
-    if internals.in_xla():  # XLA can fuse this one op into the kernel of a preceding sum
-        return tf.stop_gradient(internals.without_mantissa(value))
+    if tf_xla.in_xla():  # XLA can fuse this one op into the kernel of a preceding sum
+        return tf.stop_gradient(without_mantissa(value))
     return floor_to_power_of_two(value * (4 / 3))
 
 
@@ -76,7 +77,7 @@ def largest_magnitude(tensor: tf.Tensor) -> tf.Tensor:
 def peak(tensor: tf.Tensor, axis: list[int] | None = None) -> tf.Tensor:
     """max |tensor| as a float32: inf if any entry is not finite, and at most 0 if there is none."""
     size = tf.abs(tensor)
-    if internals.in_xla():
+    if tf_xla.in_xla():
         # Magnitudes are ordered like their bits, with NaNs last. This form reads each entry once,
         # so XLA need not store the tensor.
         bits = tf.bitcast(size, tf.as_dtype(f"uint{8 * size.dtype.size}"))
@@ -95,7 +96,7 @@ def peaks(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     axes = {
         i: a for i, tensor in enumerate(tensors) if (a := _first_axes(tensor.shape)) is not None
     }
-    if not (axes and internals.will_be_compiled()):
+    if not (axes and tf_xla.will_be_compiled()):
         return tf.stack([peak(tensor) for tensor in tensors])
     columns = [tf.reshape(peak(tensors[i], first), [-1]) for i, first in axes.items()]
     width = max(column.shape[0] for column in columns)
@@ -112,3 +113,8 @@ def _first_axes(shape: tf.TensorShape) -> list[int] | None:
         return []
     is_large = entries > 2**14 and shape.rank > 1 and shape[-1] <= _LONGEST_ROW
     return list(range(shape.rank - 1)) if is_large else None
+
+
+def without_mantissa(tensor: tf.Tensor) -> tf.Tensor:
+    """Each float32 rounded to the nearest power of two, by one op that only XLA has."""
+    return gen_xla_ops.xla_reduce_precision(tensor, exponent_bits=8, mantissa_bits=0)

@@ -8,16 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import keras.src.ops
 import tensorflow as tf
 
-from tf_mixed import floats, internals
+from tf_mixed import floats
+from tf_mixed.compat import keras_layers, tf_traces
 
 _LAYERS: weakref.WeakSet[SyncBatchNormalization] = weakref.WeakSet()
 _LATEST_NAMES: dict[str, str] = {}  # of collectives, by the name of their layer
 
 
 @keras.saving.register_keras_serializable(package="tf_mixed")
-class SyncBatchNormalization(internals.BatchNormalizationWithMoments):
+class SyncBatchNormalization(BatchNormalizationWithMoments):
     """`keras.layers.BatchNormalization`, with the statistics of all ranks' batches joined.
 
     Batches may differ in size. Without `hvd.init()` it is the ordinary layer.
@@ -37,13 +39,13 @@ class SyncBatchNormalization(internals.BatchNormalizationWithMoments):
 
     def name_collective(self, name: str) -> None:
         if self.collective_name:
-            internals.retrace_users_of(self.weights)
+            tf_traces.retrace_users_of(self.weights)
         self.collective_name = _LATEST_NAMES[self.name] = name
 
     def moments(self, inputs: tf.Tensor, mask: Any, axes: list[int]) -> Any:
         horovod = sys.modules.get("tf_mixed.horovod")
         # A stateless scope means shape inference or a diagnosis, which a rank may run alone.
-        if horovod is None or not horovod.is_initialized() or internals.in_stateless_scope():
+        if horovod is None or not horovod.is_initialized() or keras_layers.in_stateless_scope():
             return None
         if not (team := horovod.team.Team()).is_distributed:
             return None
@@ -70,3 +72,22 @@ def owners_of(variables: Sequence[Any]) -> list[SyncBatchNormalization]:
     owners = {id(weight.value): layer for layer in _LAYERS for weight in layer.weights}
     found = (owners.get(id(floats.backend_value(variable))) for variable in variables)
     return list(dict.fromkeys(filter(None, found)))
+
+
+class BatchNormalizationWithMoments(keras.layers.BatchNormalization):
+    """Abstract: opens the place where batch normalization computes its statistics."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not hasattr(super(), "_moments"):
+            raise RuntimeError(
+                f"{type(self).__name__} cannot work with Keras {keras.__version__}, whose batch "
+                "normalization has changed. Upgrade tf-mixed."
+            )
+
+    def moments(self, inputs: tf.Tensor, mask: Any, axes: list[int]) -> Any:
+        """The mean and variance, or None to leave them to Keras."""
+        raise NotImplementedError
+
+    def _moments(self, inputs: tf.Tensor, mask: Any) -> Any:
+        return self.moments(inputs, mask, self._reduction_axes) or super()._moments(inputs, mask)

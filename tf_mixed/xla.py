@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_mixed import devices, finite, internals
+from tf_mixed import devices, finite
+from tf_mixed.compat import tf_xla
 from tf_mixed.graph import op_types, walk
 
 _FEW_OPS = 8  # so few are not worth a compilation
@@ -42,7 +43,7 @@ def run_compiled_if_possible(
 ) -> Any:
     """Traces the call once, and runs it under XLA unless it holds an op that XLA may refuse."""
     with devices.on(device):
-        with internals.compiled_later():
+        with tf_xla.compiled_later():
             traced = tf.function(lambda: function(*arguments), autograph=False)
             traced = traced.get_concrete_function()
         ops = walk.nested_ops(traced.graph.get_operations())

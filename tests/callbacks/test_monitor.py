@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tf_mixed
-from tests import marks, models, tools
+from benchmarks.zoo import models
+from tests.helpers import marks, tools
 from tf_mixed.callbacks.monitor import Timeline
 
 

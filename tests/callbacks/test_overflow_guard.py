@@ -7,7 +7,8 @@ import tensorflow as tf
 from keras import layers
 
 import tf_mixed
-from tests import models, tools
+from benchmarks.zoo import models
+from tests.helpers import tools
 
 X, Y = models.normal(32, 8), models.labels(32)
 

@@ -4,15 +4,18 @@ import pytest
 from keras import layers
 
 import tf_mixed
-from tests import models, tools
-from tf_mixed import internals
+from benchmarks.zoo import models
+from tests.helpers import tools
+from tf_mixed.compat import keras_layers
 
 X = models.normal(16, 8)
 
 
 def in_float32(model):
     named = [
-        x for x in internals.all_layers(model) if not isinstance(x, keras.Model | layers.InputLayer)
+        x
+        for x in keras_layers.all_layers(model)
+        if not isinstance(x, keras.Model | layers.InputLayer)
     ]
     return {layer.name for layer in named if layer.compute_dtype == "float32"}
 
@@ -45,7 +48,7 @@ def test_outputs_unsafe_and_named_layers_stay_in_float32(dtype, tolerance):
     assert mixed.dtype_policy.name == f"mixed_{dtype}" and isinstance(mixed, keras.Sequential)
     tools.assert_same(mixed.get_weights(), model.get_weights())
     assert not {id(w) for w in mixed.weights} & {id(w) for w in model.weights}
-    assert all(x.compute_dtype == "float32" for x in internals.all_layers(model))
+    assert all(x.compute_dtype == "float32" for x in keras_layers.all_layers(model))
     assert_close(mixed, model, X, tolerance)
 
 

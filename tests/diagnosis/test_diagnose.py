@@ -8,9 +8,9 @@ import tensorflow as tf
 from keras import layers
 
 import tf_mixed
-from benchmarks import tasks
-from tests import models, tools
-from tf_mixed.demo import images
+from benchmarks.zoo import models, tasks
+from tests.helpers import tools
+from tf_mixed.cli.demo import images
 
 X, Y = models.normal(32, 8), models.labels(32)
 

@@ -7,9 +7,9 @@ import tensorflow as tf
 from keras import layers, ops
 
 import tf_mixed
-from tests import marks, models, tools
-from tests.casting import cases
-from tests.casting.cases import Custom, chain, dense
+from benchmarks.zoo import models
+from tests.helpers import cases, marks, tools
+from tests.helpers.cases import Custom, chain, dense
 from tf_mixed.diagnosis.findings import Finding
 
 X = models.normal(8, cases.WIDTH)

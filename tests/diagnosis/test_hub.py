@@ -7,7 +7,8 @@ import tensorflow as tf
 from keras import layers
 
 import tf_mixed
-from tests import hub, models, tools
+from benchmarks.zoo import models
+from tests.helpers import hub, tools
 
 X, Y = hub.data()
 

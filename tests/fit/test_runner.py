@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 
-from tf_mixed import internals
+from tf_mixed.compat import keras_models
 from tf_mixed.fit import hooks
 from tf_mixed.fit.runner import Client
 
@@ -134,6 +134,6 @@ def test_a_model_trains_whatever_attributes_it_has():
     model.spare, model.by_name = (spare[0], None), {"first": spare[1], "others": [spare[2]]}
     vars(model).update(lazy=Lazy(), cycle=(cycle := []), words=[Lazy()] * 10**4)
     cycle.append(cycle)
-    assert internals.optimizers_of(model) == [model.optimizer, *spare]
+    assert keras_models.optimizers_of(model) == [model.optimizer, *spare]
     fit(model)
     assert model.optimizer.iterations == len(X)

@@ -5,10 +5,11 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from tests import models, tools
-from tf_mixed import internals
+from benchmarks.zoo import models
+from tests.helpers import tools
 from tf_mixed.fit import stages
 from tf_mixed.graph import walk
+from tf_mixed.optimizers.per_layer.backward import trace
 
 
 def traced_step(model, x):
@@ -31,7 +32,7 @@ def in_stages(model, spec):
 
 
 def programs(function):
-    return [op for op in function.graph.get_operations() if internals.must_compile(op)]
+    return [op for op in function.graph.get_operations() if trace.must_compile(op)]
 
 
 class Positive(layers.Layer):

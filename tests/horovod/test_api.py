@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tf_mixed.horovod as hvd
-from tests import tools
+from tests.helpers import tools
 from tf_mixed.horovod import compression, pinning
 from tf_mixed.optimizers.base import step_of
 from tf_mixed.optimizers.on_demand import OnDemandLossScaleOptimizer

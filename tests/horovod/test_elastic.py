@@ -2,14 +2,13 @@
 
 import json
 import sys
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 
 import tf_mixed.horovod as hvd
-from tests import tools
+from tests.helpers import tools
 
 
 @pytest.mark.full
@@ -24,7 +23,7 @@ def test_a_rank_dies_and_another_joins(tmp_path):
             *("unshare", "-rn", "sh", "-c", addresses, "sh"),
             *(sys.executable, "-m", "horovod.runner.launch", "--gloo", "--network-interface", "lo"),
             *("-np", 2, "--min-np", 1, "--max-np", 2, "--host-discovery-script", script),
-            *(sys.executable, Path(__file__).with_name("elastic_job.py"), tmp_path),
+            *(sys.executable, tools.ROOT / "tests/helpers/horovod/elastic_job.py", tmp_path),
         ],
         timeout=420,
         HOROVOD_GLOO_TIMEOUT_SECONDS="120",

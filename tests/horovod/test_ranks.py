@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests import tools
-from tests.horovod import rank
-from tests.horovod.common import SCENARIOS
-from tests.horovod.launch import launch
+from tests.helpers import tools
+from tests.helpers.horovod import rank
+from tests.helpers.horovod.common import SCENARIOS
+from tests.helpers.horovod.launch import launch
 
 CORE = ["unbuilt_model_under_xla_with_a_nan_on_one_rank", "compression"]
 ON_FOUR = ["collectives_in_process_sets", "two_process_sets_train_two_models"]
@@ -23,7 +23,7 @@ def scenarios_of(*modules):
 
 # Each key ends in the launcher and the number of ranks.
 LAUNCHES = {
-    ("gloo", 2): scenarios_of("scenarios"),  # `be_killed` is last
+    ("gloo", 2): scenarios_of("basics"),  # `be_killed` is last
     ("more", "gloo", 2): scenarios_of("parting", "features", "overlap"),
     ("scores", "gloo", 2): scenarios_of("scoring"),
     ("long", "gloo", 2): LONG,

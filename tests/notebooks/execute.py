@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests import marks, tools
-from tests.horovod.launch import ENVIRONMENT
+from tests.helpers import marks, tools
+from tests.helpers.horovod.launch import ENVIRONMENT
 from tests.notebooks.test_committed import NOTEBOOKS, check_outputs
 
 QUICK = [path for path in NOTEBOOKS if path.name[:2] in ("01", "04", "05", "07")]

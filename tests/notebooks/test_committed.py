@@ -5,7 +5,7 @@ import re
 import nbformat
 import pytest
 
-from tests import tools
+from tests.helpers import tools
 
 NOTEBOOKS = sorted((tools.ROOT / "notebooks").glob("*.ipynb"))
 assert NOTEBOOKS

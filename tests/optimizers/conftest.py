@@ -7,7 +7,7 @@ from unittest import mock
 import keras
 import pytest
 
-from tests import marks, tools
+from tests.helpers import marks, tools
 from tf_mixed import finite, xla
 from tf_mixed.optimizers import update
 

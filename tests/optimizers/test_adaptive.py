@@ -6,8 +6,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from tests import marks, models, tools
-from tests.tools import Adaptive, Stock, fitted_gradients, flushed_share, worst_error
+from benchmarks.zoo import models
+from tests.helpers import marks, tools
+from tests.helpers.tools import Adaptive, Stock, fitted_gradients, flushed_share, worst_error
 from tf_mixed.optimizers.base import step_of
 
 reference = functools.cache(fitted_gradients)

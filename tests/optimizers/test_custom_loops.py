@@ -5,7 +5,8 @@ import tensorflow as tf
 from keras.optimizers import SGD
 from pytest import approx
 
-from tests import models, tools
+from benchmarks.zoo import models
+from tests.helpers import tools
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*eager execution has no graph")
 

@@ -9,8 +9,8 @@ import tensorflow as tf
 from keras.optimizers import SGD
 from pytest import approx
 
-from tests import marks, models, tools
-from tests.optimizers import workers
+from benchmarks.zoo import models
+from tests.helpers import marks, tools, workers
 
 WINDOWS = {"gradient_accumulation_steps": 2, "use_ema": True, "ema_overwrite_frequency": 2}
 

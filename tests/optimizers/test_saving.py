@@ -9,8 +9,8 @@ import tensorflow as tf
 from keras import layers
 from keras.optimizers import Adam
 
-from tests import marks, models, tools
-from tests.optimizers import resume
+from benchmarks.zoo import models
+from tests.helpers import marks, resume, tools
 from tf_mixed.optimizers import saving
 
 DATA = tools.ROOT / "tests" / "data"

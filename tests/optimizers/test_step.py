@@ -7,8 +7,9 @@ import tensorflow as tf
 from keras.optimizers import SGD, Adam
 from pytest import approx
 
-from tests import models, tools
-from tests.tools import Toy
+from benchmarks.zoo import models
+from tests.helpers import tools
+from tests.helpers.tools import Toy
 
 NAN, INF = np.nan, np.inf
 MOVING = [tools.Adaptive, tools.Dynamic]

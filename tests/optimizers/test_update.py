@@ -6,17 +6,18 @@ import pytest
 import tensorflow as tf
 from pytest import approx
 
-from tests import marks, tools
-from tf_mixed import finite, internals
+from tests.helpers import marks, tools
+from tf_mixed import finite
 from tf_mixed.graph import walk
 from tf_mixed.optimizers import update
+from tf_mixed.optimizers.per_layer.backward import trace
 
 BUILT_IN = "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Nadam RMSprop SGD".split()
 
 
 def compiled_ops(function, *arguments):
     graph = function.get_concrete_function(*arguments).graph
-    calls = [op for op in walk.nested_ops(graph.get_operations()) if internals.must_compile(op)]
+    calls = [op for op in walk.nested_ops(graph.get_operations()) if trace.must_compile(op)]
     return walk.nested_ops(calls)
 
 

@@ -8,8 +8,9 @@ from keras.optimizers import SGD, Adam, AdamW
 from pytest import approx
 
 import tf_mixed
-from tests import models, tools
-from tests.tools import Toy
+from benchmarks.zoo import models
+from tests.helpers import tools
+from tests.helpers.tools import Toy
 
 
 def test_dynamic_starts_with_the_arguments_of_stock():

@@ -9,10 +9,10 @@ from pathlib import Path
 import keras
 import pytest
 
-from tests import tools
-from tests.horovod.launch import ENVIRONMENT
-from tests.slurm.cluster import Cluster, wait_until
-from tests.tutorials import samples
+from tests.helpers import tools
+from tests.helpers.cluster import Cluster, wait_until
+from tests.helpers.horovod.launch import ENVIRONMENT
+from tests.helpers.tutorials import samples
 
 TWO_RANKS = {"one_node": ["--ntasks-per-node=2"], "many_nodes": ["--ntasks-per-node=1"]}
 TRAINING = ["tutorials/classification.py", "--steps=400", "--batch-size=16"]

@@ -15,20 +15,19 @@ import numpy as np
 import pytest
 
 import consistency
-import evidence
 import fields
 import flan_t5
 import segmentation
 import tf_mixed
-from benchmarks import large, pretrained
+from benchmarks.quality import evidence, large, pretrained
 from course.errors import UserError
 from course.vision import fashion
-from tests import marks, tools
-from tests.horovod.launch import ENVIRONMENT, launch
-from tests.tutorials import samples
-from tf_mixed.horovod_setup import loopback
+from tests.helpers import marks, tools
+from tests.helpers.horovod.launch import ENVIRONMENT, launch
+from tests.helpers.tutorials import samples
+from tf_mixed.cli.horovod_setup import loopback
 
-PROGRAMS = tools.ROOT / "tests/tutorials/programs.py"
+PROGRAMS = tools.ROOT / "tests/helpers/tutorials/programs.py"
 STARTER = tools.ROOT / "tutorials/starter.py"
 BERT_PYTHON = tools.ROOT / ".venv-bert/bin/python"
 
@@ -257,8 +256,8 @@ def test_bert_learns_classes_and_spans(bert):
 @pytest.mark.full
 def test_bert_s_timing_table_has_every_way(bert):
     folder, flags = bert
-    script = tools.ROOT / "tutorials/bert_timing.py"
-    command = [BERT_PYTHON, script, "--data", folder / "films.csv", *flags, "--steps=2"]
+    program = [BERT_PYTHON, "-m", "benchmarks.speed.bert_timing"]
+    command = [*program, "--data", folder / "films.csv", *flags, "--steps=2"]
     result = tools.run([*tools.on_loopback(), *command], 600)
     rows = [line for line in result.stdout.splitlines() if "| float" in line]
     assert len(rows) == 6 and rows[0].endswith("| 1.00 |"), result.stderr[-6000:]

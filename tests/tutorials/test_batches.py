@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from course import ranks
 from course.batches import Arrays, Order
 from course.vision import records
-from tests.tutorials import samples
+from tests.helpers.tutorials import samples
 
 SIZE = 17
 

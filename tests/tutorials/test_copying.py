@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import tf_mixed
-from tests import tools
+from tests.helpers import tools
 
 TUTORIALS = tools.ROOT / "tutorials"
 

@@ -11,7 +11,7 @@ from course.batches import Order
 from course.errors import UserError
 from course.ranks import Team
 from course.vision import coco, fashion, files, image_folders, masks, records, scenes
-from tests.tutorials import samples
+from tests.helpers.tutorials import samples
 
 
 def everything(examples):

@@ -18,8 +18,8 @@ from course.errors import UserError
 from course.ranks import Team
 from course.run import Run
 from course.vision import resnet
-from tests import marks, tools
-from tests.tutorials import samples
+from tests.helpers import marks, tools
+from tests.helpers.tutorials import samples
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
 Y = (X[:, 0] > 0).astype(int)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests import tools
-from tests.tutorials import samples
+from tests.helpers import tools
+from tests.helpers.tutorials import samples
 
 SOURCE = (tools.ROOT / "tutorials/starter.py").read_text(encoding="utf-8")
 SUBCLASS = """

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from course import labels
 from course.errors import UserError
 from course.text import fortunes, labelled, squad, windows
-from tests.tutorials import samples
+from tests.helpers.tutorials import samples
 
 TEXTS = [('Süß, "sehr"\nsüß', "DE"), ("=1+1", "007")]
 CLEAN = 'text,label\n"Süß, ""sehr""\nsüß",DE\n=1+1,007\n'

@@ -17,7 +17,7 @@ from tf_mixed.fit import hooks, rollback
 from tf_mixed.fit.runner import Client
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 from tf_mixed.optimizers.base import ScalingOptimizer, applied_steps, scaling_optimizers_of, step_of
-from tf_mixed.rules.outer import DEFAULT_MIN_SCALE
+from tf_mixed.optimizers.outer_rule import DEFAULT_MIN_SCALE
 
 
 class OverflowGuard(keras.callbacks.Callback):

@@ -35,7 +35,7 @@ def count(text: str) -> int:
 
 
 def _demo(options: argparse.Namespace) -> None:
-    from tf_mixed.demo import compare, images
+    from tf_mixed.cli.demo import compare, images
 
     folder = options.fashion_mnist
     compare.compare(images.fashion_mnist(folder) if folder else images.digits(), options.steps)
@@ -48,13 +48,13 @@ def _diagnose(options: argparse.Namespace) -> None:
 
 
 def _doctor(options: argparse.Namespace) -> None:
-    from tf_mixed.doctor import checks
+    from tf_mixed.cli.doctor import checks
 
     checks.run(options.json)
 
 
 def _install_horovod(options: argparse.Namespace) -> None:
-    from tf_mixed.horovod_setup import install
+    from tf_mixed.cli.horovod_setup import install
 
     install.install(options.source, options.rebuild)
 

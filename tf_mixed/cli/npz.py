@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from numpy.lib import format as npy
 
-from tf_mixed import internals
+from tf_mixed.compat import keras_models
 from tf_mixed.errors import UserError
 
 # In order of preference, and in any case of letters.
@@ -40,15 +40,15 @@ def read(path: Path, model: keras.Model) -> tuple[Any, Any]:
             [_array(archive, members[name], f"{name!r} in {path}") for name in names]
             for names in _choose(path, list(members), model)
         )
-    symbolic = internals.input_structure(model)
+    symbolic = keras_models.input_structure(model)
     if isinstance(symbolic, dict) and len(symbolic) == len(x):
         return keras.tree.pack_sequence_as(symbolic, x), _one_or_all(y)
     return _one_or_all(x), _one_or_all(y)
 
 
 def _choose(path: Path, names: list[str], model: keras.Model) -> tuple[list[str], list[str]]:
-    inputs = [tensor.name for tensor in internals.symbolic_inputs(model)]
-    outputs = internals.output_names(model)
+    inputs = [tensor.name for tensor in keras_models.symbolic_inputs(model)]
+    outputs = keras_models.output_names(model)
     if names and names == [f"arr_{index}" for index in range(len(names))]:
         count = len(inputs) or 1
         if len(names) not in (count, count + (len(outputs) or 1)):

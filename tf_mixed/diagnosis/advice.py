@@ -6,13 +6,16 @@ import math
 from collections.abc import Sequence
 
 import keras
+import keras.src.ops
 
-from tf_mixed import internals
-from tf_mixed.casting import handling, marking, storage, widening
-from tf_mixed.diagnosis import probe, product_check
+from tf_mixed.autocasting import handling, marking
+from tf_mixed.autocasting.check import product_check
+from tf_mixed.autocasting.check.product_search import Outcome
+from tf_mixed.autocasting.weights import storage, widening
+from tf_mixed.compare import probe
+from tf_mixed.compat import keras_layers, keras_models, keras_optimizers
 from tf_mixed.diagnosis.findings import Finding
 from tf_mixed.diagnosis.measure import FIRST_SCALE, Measurements
-from tf_mixed.diagnosis.product_search import Outcome
 from tf_mixed.diagnosis.remedy import Float32Advice
 from tf_mixed.diagnosis.report import LayerReport
 
@@ -96,7 +99,7 @@ def why_only_autocast(model: keras.Model) -> str:
         return ""
     if widening.narrow_layers(model) or storage.stored_weights(model):
         return "The weights have 16 bits, and under Keras's own policy so has every sum and update."
-    has_int8 = any(layer.quantization_mode == "int8" for layer in internals.all_layers(model))
+    has_int8 = any(layer.quantization_mode == "int8" for layer in keras_layers.all_layers(model))
     return "Keras cannot run int8 layers under `mixed_float16`." if has_int8 else ""
 
 
@@ -192,7 +195,7 @@ def warnings_for(
             f"The gradients of {count} trainable 16-bit weights were left out, since they need a "
             "float32 copy of the model. Freeze them, or enable LoRA, as you will for training."
         )
-    rounding = filter(internals.rounds_inputs_of_logits, measured.reference)
+    rounding = filter(keras_layers.rounds_inputs_of_logits, measured.reference)
     found += map(handling.lost_gradient_message, rounding)
     if measured.distorted is not None:
         order = [*(layer for layer in measured.reference if layer is not model), None]
@@ -219,8 +222,8 @@ def warnings_for(
 def _about_epsilon(
     model: keras.Model, measured: Measurements, paths: dict[keras.Layer, str]
 ) -> list[str]:
-    inner = internals.innermost(internals.compiled_with(model, "optimizer"))
-    epsilon = _ADAM_EPSILON if inner is None else internals.epsilon_of(inner)
+    inner = keras_optimizers.innermost(keras_models.compiled_with(model, "optimizer"))
+    epsilon = _ADAM_EPSILON if inner is None else epsilon_of(inner)
     sizes = {
         x: math.sqrt(norm / size) for x, (_, norm, _, size) in measured.sums["one_scale"].items()
     }
@@ -233,3 +236,8 @@ def _about_epsilon(
         f"{'Adam' if inner is None else type(inner).__name__}'s epsilon of {epsilon:g} swamps "
         f"them, in float32 too. Try `epsilon={max(smallest / 10, 1e-18):.0e}`."
     ]
+
+
+def epsilon_of(optimizer: keras.Optimizer) -> float:
+    """What Adam and its like add to the size of a gradient. 0 for the others."""
+    return float(getattr(keras_optimizers.innermost(optimizer), "epsilon", 0))

@@ -10,9 +10,10 @@ from typing import Any
 import keras
 
 from tf_mixed import floats
-from tf_mixed.casting import marking
-from tf_mixed.diagnosis import objectives, probe, recording
-from tf_mixed.diagnosis.batches import Batch
+from tf_mixed.autocasting import marking
+from tf_mixed.compare import objectives, probe
+from tf_mixed.compare.batches import Batch
+from tf_mixed.diagnosis import recording
 from tf_mixed.diagnosis.recording import TensorSample
 
 MASKED_NAN = (

@@ -8,9 +8,11 @@ from typing import Any
 
 import keras
 
-from tf_mixed import internals, progress
-from tf_mixed.diagnosis import batches, copying, findings, keeping, objectives, probe, trials
-from tf_mixed.diagnosis.batches import Batch
+from tf_mixed import progress
+from tf_mixed.compare import batches, objectives, probe
+from tf_mixed.compare.batches import Batch
+from tf_mixed.compat import keras_layers, keras_models, keras_optimizers
+from tf_mixed.diagnosis import copying, findings, layer_policies, trials
 from tf_mixed.errors import UserError
 
 
@@ -42,11 +44,13 @@ def to_mixed(
     if probe.has_call(model) and not model.built:
         raise UserError("The model is not built. Call it on some data first, or pass `sample`.")
 
-    half = keeping.of_to_mixed(model, keeping.named(model, keep_float32), inputs, f"mixed_{dtype}")
+    half = layer_policies.of_to_mixed(
+        model, layer_policies.named(model, keep_float32), inputs, f"mixed_{dtype}"
+    )
     if data and dtype == "float16":
         with progress.shown("to_mixed"):
             progress.stage("trying layers in float32")
-            half = keeping.without(half, _needed(model, half, data))
+            half = layer_policies.without(half, _needed(model, half, data))
 
     copies = copying.copies_of(model, inputs[0] if inputs else None)
     for original, policy in {**dict.fromkeys(probe.float_layers(model), "float32"), **half}.items():
@@ -55,14 +59,16 @@ def to_mixed(
     return _as_mixed_model(copies[model], f"mixed_{dtype}")
 
 
-def _needed(model: keras.Model, half: keeping.Policies, data: Sequence[Batch]) -> list[keras.Layer]:
+def _needed(
+    model: keras.Model, half: layer_policies.Policies, data: Sequence[Batch]
+) -> list[keras.Layer]:
     if probe.has_call(model):
         training = objectives.through_call(model, objectives.any_loss(model))
         modes = [training, objectives.through_call(model, None, training=False)]
     else:
         modes = [training := objectives.through_train_step(model)]
     runs = [(mode, b, b is data[0] and mode is training) for b in data for mode in modes]
-    choices = keeping.find_layers_to_keep(model, half, runs, as_copy=True)
+    choices = layer_policies.find_layers_to_keep(model, half, runs, as_copy=True)
     if choices and not choices[-1].layers:
         (finding,) = findings.of(choices[-1:], trials.layers_in(choices))
         warnings.warn(
@@ -82,10 +88,14 @@ def _as_mixed_model(model: keras.Model, policy: str) -> keras.Model:
             outputs = model.outputs[0] if len(model.outputs) == 1 else model.outputs
             model = keras.Model(model.inputs[0], outputs, name=model.name)
     elif not probe.is_container(model):
-        model.autocast = keeping.narrows_inputs(model)
-    internals.set_own_policy(model, keras.DTypePolicy(policy))
+        model.autocast = layer_policies.narrows_inputs(model)
+    keras_layers.set_own_policy(model, keras.DTypePolicy(policy))
     # KerasHub's tasks compile themselves, and did so in float32, without a loss scale.
-    optimizer = internals.compiled_with(model, "optimizer")
-    if policy == "mixed_float16" and optimizer and internals.innermost(optimizer) is optimizer:
-        internals.replace_optimizer(model, keras.optimizers.LossScaleOptimizer(optimizer))
+    optimizer = keras_models.compiled_with(model, "optimizer")
+    if (
+        policy == "mixed_float16"
+        and optimizer
+        and keras_optimizers.innermost(optimizer) is optimizer
+    ):
+        keras_models.replace_optimizer(model, keras.optimizers.LossScaleOptimizer(optimizer))
     return model

@@ -13,9 +13,12 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import keras.src.ops
+from keras.src.models import functional
 
-from tf_mixed import internals, scopes
-from tf_mixed.diagnosis import probe
+from tf_mixed import scopes
+from tf_mixed.compare import probe
+from tf_mixed.compat import keras_layers
 from tf_mixed.errors import UserError
 
 Copies = dict[keras.Layer, keras.Layer]
@@ -25,14 +28,14 @@ _OF_LORA = ("_lora_enabled_layers", "_lora_rank")  # KerasHub needs them to save
 
 def copies_of(model: keras.Model, x: Any = None) -> Copies:
     """Each layer's built copy, `model`'s too. `x` is a batch, which a subclassed model may need."""
-    preprocessor, made = internals.preprocessor_of(model), Copies()
-    shared = internals.all_layers(preprocessor) if isinstance(preprocessor, keras.Layer) else []
-    layers = [layer for layer in internals.all_layers(model) if layer not in shared]
+    preprocessor, made = keras_layers.preprocessor_of(model), Copies()
+    shared = keras_layers.all_layers(preprocessor) if isinstance(preprocessor, keras.Layer) else []
+    layers = [layer for layer in keras_layers.all_layers(model) if layer not in shared]
     try:
         with contextlib.ExitStack() as stack:
             classes = {type(layer).__name__: type(layer) for layer in layers}
             stack.enter_context(keras.saving.custom_object_scope(classes))
-            for part in filter(internals.has_own_constructor, layers):
+            for part in filter(has_own_constructor, layers):
                 complete = functools.partial(_complete_config, part, part.get_config)
                 stack.enter_context(scopes.shadowed(part, "get_config", complete))
             whole = _structure(made, model)
@@ -40,7 +43,7 @@ def copies_of(model: keras.Model, x: Any = None) -> Copies:
             probe.build(whole, x)
         elif probe.has_call(whole) and not whole.built:
             whole.build_from_config(model.get_build_config())
-        if set(layers) & set(internals.all_layers(whole)):
+        if set(layers) & set(keras_layers.all_layers(whole)):
             raise ValueError("its `from_config` reuses the original's layers")
         copies = _paired(model, whole, made)
         for original in filter(copies.__contains__, layers):
@@ -75,11 +78,11 @@ def _structure(made: Copies, item: Any) -> Any:
 
 def _new_like(made: Copies, layer: keras.Layer) -> keras.Layer:
     if isinstance(layer, keras.layers.Lambda):  # its config would lose the function's globals
-        return internals.copy_lambda(layer)
+        return copy_lambda(layer)
     if not probe.is_container(layer):
         return _from_config(made, layer)
     # A clone of such a model loses its class, so that is for one whose config does not rebuild it.
-    if internals.has_own_constructor(layer):
+    if has_own_constructor(layer):
         with contextlib.suppress(*_ERRORS):
             rebuilt = _from_config(made, layer)
             if _outline(rebuilt) == _outline(layer):
@@ -91,19 +94,22 @@ def _outline(model: keras.Layer) -> list[Any]:
     """The layers' classes, and the settings of Keras's own but for those that are copied later."""
 
     def settings(layer: keras.Layer) -> Any:
-        config = layer.get_config() if internals.is_keras_layer(layer) else {}
+        config = layer.get_config() if keras_layers.is_keras_layer(layer) else {}
         plain = {k: v for k, v in config.items() if isinstance(v, str | int | float)}
         return {k: v for k, v in plain.items() if not k.startswith(("name", "trainable", "lora"))}
 
-    return [(type(layer), settings(layer)) for layer in internals.all_layers(model)]
+    return [(type(layer), settings(layer)) for layer in keras_layers.all_layers(model)]
 
 
 def _from_config(made: Copies, layer: keras.Layer) -> keras.Layer:
     # A config may hold layers themselves. A `from_config` of one's own expects them serialized.
-    has_own = internals.has_own_from_config(layer)
+    has_own = has_own_from_config(layer)
     convert = _serialized if has_own else functools.partial(_structure, made)
     config = keras.tree.map_structure(convert, layer.get_config())
-    if "preprocessor" in config and (preprocessor := internals.preprocessor_of(layer)) is not None:
+    if (
+        "preprocessor" in config
+        and (preprocessor := keras_layers.preprocessor_of(layer)) is not None
+    ):
         config["preprocessor"] = preprocessor
     return type(layer).from_config(config)
 
@@ -114,7 +120,7 @@ def _serialized(item: Any) -> Any:
 
 def _paired(original: keras.Layer, new: keras.Layer, made: Copies) -> Copies:
     """Layers of one class have their parts in one order. A clone has those of the graph alone."""
-    parts, new_parts = map(internals.child_layers, (original, new))
+    parts, new_parts = map(keras_layers.child_layers, (original, new))
     if type(original) is type(new):
         pairs = list(zip(parts, new_parts, strict=True))
     else:
@@ -124,20 +130,52 @@ def _paired(original: keras.Layer, new: keras.Layer, made: Copies) -> Copies:
 
 def _copy_state(original: keras.Layer, layer: keras.Layer) -> None:
     """As saving and loading would, which also restores adapted statistics and vocabularies."""
-    if not (adapter := internals.adapter_settings(original)):
+    if not (adapter := adapter_settings(original)):
         store: dict[str, Any] = {}
         original.save_own_variables(store)
         layer.load_own_variables(store)
-    elif not internals.adapter_settings(layer):
+    elif not adapter_settings(layer):
         layer.enable_lora(*adapter)
-    if internals.has_assets(original):
+    if has_assets(original):
         with tempfile.TemporaryDirectory() as folder:
             original.save_assets(folder)
             layer.load_assets(folder)
     layer.trainable = original.trainable
-    for old, new in zip(internals.own_weights(original), internals.own_weights(layer), strict=True):
+    for old, new in zip(
+        keras_layers.own_weights(original), keras_layers.own_weights(layer), strict=True
+    ):
         new.trainable = old.trainable
         if adapter:  # saving would merge it, and loading leave it at zero, where it cannot learn
             new.assign(old)
     vars(layer).update({k: v for k, v in vars(original).items() if k in _OF_LORA})
-    internals.copy_remat_mode(original, layer)
+    copy_remat_mode(original, layer)
+
+
+def adapter_settings(layer: keras.Layer) -> tuple[int, float] | None:
+    """The arguments of `enable_lora`, if the layer has LoRA."""
+    return (layer.lora_rank, layer.lora_alpha) if vars(layer).get("lora_enabled") else None
+
+
+def has_own_constructor(model: keras.Layer) -> bool:
+    """Whether it is a functional model that makes its own graph, as KerasHub's do."""
+    is_functional = isinstance(model, functional.Functional)
+    return is_functional and not functional.functional_like_constructor(type(model))
+
+
+def has_own_from_config(layer: keras.Layer) -> bool:
+    return not type(layer).from_config.__module__.startswith("keras.")
+
+
+def has_assets(layer: keras.Layer) -> bool:
+    """Whether it saves files, such as a vocabulary."""
+    return hasattr(layer, "save_assets")
+
+
+def copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:
+    arguments = (layer.function, layer._output_shape, layer.mask, layer.arguments)
+    return keras.layers.Lambda(*arguments, name=layer.name)
+
+
+def copy_remat_mode(original: keras.Layer, copy: keras.Layer) -> None:
+    """A layer takes it from the `RematScope` in which it is made, and its config lacks it."""
+    copy._remat_mode = original._remat_mode

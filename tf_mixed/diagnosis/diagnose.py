@@ -9,20 +9,13 @@ from typing import Any
 import keras
 
 from tf_mixed import floats, progress
-from tf_mixed.casting import storage, widening
-from tf_mixed.diagnosis import (
-    advice,
-    batches,
-    measure,
-    objectives,
-    passes,
-    probe,
-    product_check,
-    remedy,
-)
-from tf_mixed.diagnosis.batches import Batch
-from tf_mixed.diagnosis.objectives import Objective
-from tf_mixed.diagnosis.product_search import Outcome
+from tf_mixed.autocasting.check import product_check
+from tf_mixed.autocasting.check.product_search import Outcome
+from tf_mixed.autocasting.weights import storage, widening
+from tf_mixed.compare import batches, objectives, probe
+from tf_mixed.compare.batches import Batch
+from tf_mixed.compare.objectives import Objective
+from tf_mixed.diagnosis import advice, measure, passes, remedy
 from tf_mixed.diagnosis.report import LayerReport, Report
 from tf_mixed.errors import UserError
 

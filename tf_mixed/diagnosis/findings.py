@@ -11,8 +11,10 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from tf_mixed import floats, internals
-from tf_mixed.diagnosis import keeping, probe
+from tf_mixed import floats
+from tf_mixed.compare import probe
+from tf_mixed.compat import keras_layers
+from tf_mixed.diagnosis import layer_policies
 from tf_mixed.diagnosis.layer_pass import Point
 from tf_mixed.diagnosis.recording import Recording, TensorSample
 from tf_mixed.diagnosis.trials import JUMP, TOLERATED, LayersToKeep, Trials
@@ -72,7 +74,7 @@ def _finding(trials: Trials, layer: keras.Layer, op: str, kind: str, backward: b
 
 
 def _inside(layers: Sequence[keras.Layer]) -> set[keras.Layer]:
-    return {part for layer in layers for part in internals.all_layers(layer)}
+    return {part for layer in layers for part in keras_layers.all_layers(layer)}
 
 
 def _explained(
@@ -85,7 +87,7 @@ def _explained(
         name = op[op.lastindex or 0] if op else "an op"
         return _finding(trials, layer, name, "type error", point.backward)
 
-    computing = [x for x in layers if not keeping.only_holds_layers(x, trials.model)]
+    computing = [x for x in layers if not layer_policies.only_holds_layers(x, trials.model)]
     causes = _inside(computing) or {point.layer}
     ops = list(run.ops)
     if not point.backward:  # take the ops of those layers, and the ops just before the point

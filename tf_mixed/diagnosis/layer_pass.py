@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_mixed.diagnosis import objectives, probe
-from tf_mixed.diagnosis.batches import Batch
+from tf_mixed.compare import objectives, probe
+from tf_mixed.compare.batches import Batch
 
 
 class Point(NamedTuple):

@@ -13,12 +13,13 @@ import keras
 import numpy as np
 
 from tf_mixed import floats, progress
-from tf_mixed.casting import marking
-from tf_mixed.diagnosis import keeping, passes, probe
-from tf_mixed.diagnosis.batches import Batch
-from tf_mixed.diagnosis.objectives import Objective
+from tf_mixed.autocasting import marking
+from tf_mixed.compare import probe
+from tf_mixed.compare.batches import Batch
+from tf_mixed.compare.objectives import Objective
+from tf_mixed.diagnosis import layer_policies, passes
 from tf_mixed.diagnosis.passes import LayerRanges
-from tf_mixed.rules.outer import DEFAULT_MAX_SCALE
+from tf_mixed.optimizers.outer_rule import DEFAULT_MAX_SCALE
 
 METHODS = ("no_scaling", "one_scale", "per_layer")
 FIRST_SCALE = 2.0**15
@@ -56,7 +57,10 @@ def float16_policies(model: keras.Model) -> dict[keras.Layer, str]:
 
 
 def measure(
-    model: keras.Model, objective: Objective, half: keeping.Policies, batches: Sequence[Batch]
+    model: keras.Model,
+    objective: Objective,
+    half: layer_policies.Policies,
+    batches: Sequence[Batch],
 ) -> Measurements:
     meter = _Meter(model, objective, half)
     for number, batch in enumerate(batches, 1):
@@ -66,7 +70,9 @@ def measure(
 
 
 class _Meter:
-    def __init__(self, model: keras.Model, objective: Objective, half: keeping.Policies) -> None:
+    def __init__(
+        self, model: keras.Model, objective: Objective, half: layer_policies.Policies
+    ) -> None:
         self.model, self.objective, self.result = model, objective, Measurements()
         self.owners = passes.owners(model)
         self.half_policies = half

@@ -14,15 +14,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import floats, internals
-from tf_mixed.diagnosis import objectives, probe
-from tf_mixed.diagnosis.batches import Batch
+from tf_mixed import floats
+from tf_mixed.compare import objectives, probe
+from tf_mixed.compare.batches import Batch
+from tf_mixed.compare.objectives import Objective
+from tf_mixed.compat import keras_layers
 from tf_mixed.diagnosis.layer_pass import LayerPass
-from tf_mixed.diagnosis.objectives import Objective
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 from tf_mixed.optimizers.base import step_of
 from tf_mixed.optimizers.gradients import values_of
-from tf_mixed.optimizers.per_layer import PerLayerScaler
+from tf_mixed.optimizers.per_layer.scaler import PerLayerScaler
 
 EXPONENT_BIAS = 127
 
@@ -167,7 +168,7 @@ def are_finite(gradients: Sequence[np.ndarray | None]) -> bool:
 
 def owners(model: keras.Model) -> list[keras.Layer]:
     """The layer of each trainable weight."""
-    owner = {id(w): x for x in internals.all_layers(model) for w in internals.own_weights(x)}
+    owner = {id(w): x for x in keras_layers.all_layers(model) for w in keras_layers.own_weights(x)}
     return [owner[id(weight)] for weight in model.trainable_weights]
 
 

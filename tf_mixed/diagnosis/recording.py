@@ -13,9 +13,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import internals
-from tf_mixed.diagnosis import objectives, probe
-from tf_mixed.diagnosis.batches import Batch
+from tf_mixed.compare import eager, objectives, probe
+from tf_mixed.compare.batches import Batch
+from tf_mixed.compat import keras_layers, tf_tapes
 from tf_mixed.diagnosis.layer_pass import LayerPass, Point
 from tf_mixed.errors import UserError
 from tf_mixed.optimizers.gradients import values_of
@@ -85,10 +85,10 @@ def record(
     """The backward pass runs at the first of `scales` that gives finite gradients, or the last."""
     recorder = _Recorder(model, bool(scales))
     with (
-        internals.functions_run_eagerly(),  # a graph would hide its layers and ops
+        eager.functions_run_eagerly(),  # a graph would hide its layers and ops
         fixed_noise(),
         recorder.watching() as recorder.state,
-        internals.after_each_op(recorder.note_op) if with_ops else contextlib.nullcontext(),
+        tf_tapes.after_each_op(recorder.note_op) if with_ops else contextlib.nullcontext(),
     ):
         try:
             recorder.run(objective, batch, scales)
@@ -126,7 +126,7 @@ class _Recorder(LayerPass):
         of_weight = dict(zip(map(id, objectives.weights_of(self.model)), at_weights, strict=True))
 
         def of_weights(layer: keras.Layer) -> dict[Point, Any]:
-            own = (of_weight.get(id(weight.value)) for weight in internals.own_weights(layer))
+            own = (of_weight.get(id(weight.value)) for weight in keras_layers.own_weights(layer))
             return {Point(layer, "weights", True, index): g for index, g in enumerate(own)}
 
         found = {}
@@ -134,7 +134,7 @@ class _Recorder(LayerPass):
             found[point._replace(backward=True)] = gradient
             if point.what == "input" and not point.repeat:
                 found |= of_weights(point.layer)
-        for layer in internals.all_layers(self.model):  # some have no float inputs
+        for layer in keras_layers.all_layers(self.model):  # some have no float inputs
             found |= of_weights(layer)
         return {point: TensorSample.of(g, scale) for point, g in found.items() if g is not None}
 
@@ -146,7 +146,7 @@ class _Recorder(LayerPass):
         super().leave(layer, outputs)
         written = set(self.state.state_mapping) - self.written_before.pop()
         writes_weights = written & set(map(id, layer.trainable_weights))
-        is_by_inner_layer = set(self.result.rounds_weights) & set(internals.all_layers(layer))
+        is_by_inner_layer = set(self.result.rounds_weights) & set(keras_layers.all_layers(layer))
         if layer.compute_dtype == "float16" and writes_weights and not is_by_inner_layer:
             self.result.rounds_weights.append(layer)
 
@@ -175,4 +175,4 @@ def fixed_noise() -> contextlib.AbstractContextManager[None]:
         values = random.standard_normal(size)
         return tf.constant(np.fmod(values, 2) if kind == "truncated" else values, dtype)
 
-    return internals.random_ops_by(draw)
+    return eager.random_ops_by(draw)

@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 import keras
 
-from tf_mixed import floats, internals
-from tf_mixed.diagnosis import objectives, probe, recording
-from tf_mixed.diagnosis.batches import Batch
+from tf_mixed import floats
+from tf_mixed.compare import objectives, probe
+from tf_mixed.compare.batches import Batch
+from tf_mixed.compat import keras_layers
+from tf_mixed.diagnosis import recording
 from tf_mixed.diagnosis.layer_pass import Point
 from tf_mixed.diagnosis.recording import Recording
 
@@ -138,7 +140,7 @@ class Trials:
         if point.backward:
             forward = forward[: forward.index(point.layer)] if point.layer in forward else forward
         own = [] if point.layer is self.model else [point.layer]
-        return [*own, *reversed(forward), *reversed(internals.all_layers(self.model))]
+        return [*own, *reversed(forward), *reversed(keras_layers.all_layers(self.model))]
 
 
 class LayersToKeep(NamedTuple):

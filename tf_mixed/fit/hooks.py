@@ -21,9 +21,11 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import keras.src.ops
 from keras.callbacks import CallbackList
 
-from tf_mixed import internals, scopes
+from tf_mixed import scopes
+from tf_mixed.compat import keras_models
 from tf_mixed.fit import split
 from tf_mixed.fit.runner import Attempts, Client, Runner, TrainFunction
 
@@ -59,7 +61,7 @@ def attach(model: keras.Model, client: Client) -> None:
         runner.clients, runner.history = [], history
     runner.clients.append(client)
     vars(model)[_ATTACHED] = runner
-    internals.on_epoch_logs(model, runner.epoch_logs)
+    on_epoch_logs(model, runner.epoch_logs)
 
 
 def clients_of(model: keras.Model) -> list[Client]:
@@ -69,7 +71,7 @@ def clients_of(model: keras.Model) -> list[Client]:
 def detach_all(model: keras.Model) -> None:
     if runner := vars(model).pop(_ATTACHED, None):
         runner.clients = []
-        internals.on_epoch_logs(model, None)
+        on_epoch_logs(model, None)
 
 
 def all_callbacks() -> list[keras.callbacks.Callback]:
@@ -99,7 +101,7 @@ def holds(callback: keras.callbacks.Callback, kind: type) -> bool:
 def edit_logs_of_evaluate(model: keras.Model, edit: Callable[[Any], Any]) -> None:
     """For use in `on_test_begin`. `evaluate` returns what `edit` makes of its logs."""
     if stack := _EVALUATION.get():
-        stack.enter_context(internals.final_logs_edited(model, edit))
+        stack.enter_context(final_logs_edited(model, edit))
 
 
 class OneRunCallback(keras.callbacks.Callback):
@@ -190,7 +192,7 @@ def _make_train_function(original: Callable[[], Any], model: keras.Model) -> Any
 
 def _reattach(model: keras.Model) -> None:
     """A callback has compiled the model again, as to unfreeze layers, and so dropped the runner."""
-    clients, optimizers = clients_of(model), set(map(id, internals.optimizers_of(model)))
+    clients, optimizers = clients_of(model), set(map(id, keras_models.optimizers_of(model)))
     detach_all(model)
     for client in clients:
         if optimizers.issuperset(map(id, client.optimizers)):
@@ -220,3 +222,21 @@ def _on_train_begin(original: Callable[[], Any], callbacks: CallbackList) -> Any
     for function in functions:
         function(callbacks)
     return result
+
+
+def on_epoch_logs(
+    model: keras.Model, edit: Callable[[Any, Callable[[Any], Any]], Any] | None
+) -> None:
+    """Has `fit` and `evaluate` take their final logs from `edit(last logs, Keras's own way)`."""
+    vars(model).pop("_get_metrics_result_or_logs", None)
+    if edit is not None:
+        original = model._get_metrics_result_or_logs
+        vars(model)["_get_metrics_result_or_logs"] = lambda logs: edit(logs, original)
+
+
+def final_logs_edited(
+    model: keras.Model, edit: Callable[[Any], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Has `evaluate` pass its final logs through `edit`, in a block."""
+    original = model._get_metrics_result_or_logs
+    return scopes.shadowed(model, "_get_metrics_result_or_logs", lambda x: edit(original(x)))

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_mixed import finite, floats, internals, xla
+from tf_mixed import finite, floats, xla
+from tf_mixed.compat import keras_layers, keras_models
 from tf_mixed.graph import effects
 
 StepFunction = Callable[[Any], Any]  # from a batch to its logs
@@ -121,13 +122,13 @@ def _with_variables_created(
         plain = keras.tree.map_structure(
             lambda item: None if isinstance(item, tf.experimental.Optional) else item, local
         )
-        internals.build_symbolically(model, plain)
+        keras_models.build_symbolically(model, plain)
     return lambda: step(batch)
 
 
 def _statistics(model: keras.Model) -> list[tf.Variable]:
-    layers = [layer for layer in internals.all_layers(model) if layer.trainable]
-    return _per_replica(model, [v for layer in layers for v in internals.own_statistics(layer)])
+    layers = [layer for layer in keras_layers.all_layers(model) if layer.trainable]
+    return _per_replica(model, [v for layer in layers for v in keras_layers.own_statistics(layer)])
 
 
 def _per_replica(model: keras.Model, variables: Sequence[keras.Variable]) -> list[tf.Variable]:

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_mixed import internals, scopes
+from tf_mixed import scopes
+from tf_mixed.compat import keras_models, tf_graphs, tf_xla
 from tf_mixed.fit import stages
 from tf_mixed.graph import walk
 
@@ -38,13 +39,13 @@ _BEING_TRACED = contextvars.ContextVar[_CompiledPart | None]("being_traced", def
 
 def forbids_collectives() -> bool:
     """Whether a collective here is an error. A split step allows one, and runs without XLA."""
-    return internals.in_xla() and _BEING_TRACED.get() is None
+    return tf_xla.in_xla() and _BEING_TRACED.get() is None
 
 
 def can_defer() -> bool:
     """Whether a split step is being traced, outside any loop or conditional of its own."""
     part = _BEING_TRACED.get()
-    return part is not None and part.graph is internals.current_graph()
+    return part is not None and part.graph is tf_graphs.current_graph()
 
 
 def defer_until_after_xla(
@@ -63,14 +64,14 @@ def split_step(model: keras.Model, step: Callable[[Any], Any]) -> Callable[[Any]
         parts = []  # one for each trace: a function that creates variables is traced twice
 
         def compiled_part() -> Any:
-            parts.append(part := _CompiledPart(internals.current_graph()))
+            parts.append(part := _CompiledPart(tf_graphs.current_graph()))
             with scopes.assigned(_BEING_TRACED, part):
                 return step(data), [call.arguments for call in part.deferred]
 
         # Trace it for XLA. Otherwise a loop's gradient keeps shapes in lists, which XLA refuses.
         function = tf.function(compiled_part, jit_compile=True, autograph=False)
         traced, part = function.get_concrete_function(), parts[-1]
-        state = [v for optimizer in internals.optimizers_of(model) for v in optimizer.variables]
+        state = [v for optimizer in keras_models.optimizers_of(model) for v in optimizer.variables]
         if reason := _reason_not_to_split(part, [*model.trainable_variables, *state]):
             warnings.warn(
                 f"The training step runs without XLA, because {reason}. Its results are "

@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_mixed import internals
+from tf_mixed.compat import tf_graphs
 from tf_mixed.graph import op_types, walk
 
 _SIZED_BY_DATA = frozenset(
@@ -35,7 +35,7 @@ def run(traced: Any, buckets: Sequence[Sequence[tf.Tensor]], calls: list[tf.Oper
     captured = {inner.ref(): outer for outer, inner in graph.captures}
     # Bypass each output's Identity op, which would wait for all side effects.
     results = {output.ref(): output.op.inputs[0] for output in graph.outputs}
-    last = [*(tensor.op for tensor in results.values()), *internals.side_effects(graph)]
+    last = [*(tensor.op for tensor in results.values()), *tf_graphs.side_effects(graph)]
     needed = walk.ancestors(last, set(graph.get_operations()))
     ops = walk.in_topological_order(op for op in graph.get_operations() if op in needed)
     ops = [op for op in ops if not (op.outputs and op.outputs[0].ref() in captured)]
@@ -90,7 +90,7 @@ def send_before_later_stages(calls: Sequence[tf.Operation], ops: Sequence[tf.Ope
     for stage, call in enumerate(calls):
         # An op cannot wait for another to start. With a step in between, the collective is first.
         if inputs[stage]:
-            internals.run_one_step_after(call, inputs[stage])
+            run_one_step_after(call, inputs[stage])
 
 
 def assign(ops: Sequence[tf.Operation], buckets: Sequence[Sequence[tf.Tensor]]) -> Stages:
@@ -144,7 +144,7 @@ def _confined_tensors(ops: Sequence[tf.Operation]) -> set[Any]:
         if op.type in op_types.SHAPE_OPS:
             is_static = varying.isdisjoint(inputs)
         else:
-            is_static = static.issuperset(inputs) and not internals.is_stateful(op)
+            is_static = static.issuperset(inputs) and not tf_graphs.is_stateful(op)
         may_vary = (
             any(o.type in _SIZED_BY_DATA for o in walk.nested_ops([op]))
             or not varying.isdisjoint(inputs)
@@ -200,5 +200,13 @@ def _emit(
 
     for op in ops:
         controls = [copies[other] for other in op.control_inputs if other in copies]
-        copies[op] = internals.copy_op(op, list(map(value, op.inputs)), controls)
+        copies[op] = tf_graphs.copy_op(op, list(map(value, op.inputs)), controls)
     return list(map(value, outputs))
+
+
+def run_one_step_after(op: tf.Operation, earlier: Sequence[tf.Operation]) -> None:
+    """Has `op` wait for an empty op that waits for others. Their graph must still be open."""
+    with op.graph.control_dependencies(earlier):
+        between = tf.no_op()
+    between._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    op._add_control_input(between)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import tensorflow as tf
+from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.ops import handle_data_util
 
-from tf_mixed import internals
+from tf_mixed.compat import tf_graphs
 from tf_mixed.graph import op_types, walk
 
 # Stateful ops, by the start of their names, that change only variables or nothing that counts.
@@ -22,7 +24,7 @@ def can_be_repeated(graph: tf.Graph, ranks_agree: bool) -> bool:
 
     `ranks_agree` says whether Horovod's ranks in one process set would all repeat it.
     """
-    ops = [op for op in walk.nested_ops(graph.get_operations()) if internals.is_stateful(op)]
+    ops = [op for op in walk.nested_ops(graph.get_operations()) if tf_graphs.is_stateful(op)]
     collectives = [op for op in ops if op.type.startswith("Horovod")]
     attributes = (op.node_def.attr for op in collectives)
     process_sets = {a["process_set_id"].i for a in attributes if "process_set_id" in a}
@@ -34,7 +36,7 @@ def written_variables(graph: tf.Graph, ignored_scope: str) -> list[tuple[tf.Tens
     """The handle and type of each captured variable that an op outside a name scope may change."""
     written = _written_inputs(graph, ignored_scope)
     pairs = [(outer, inner) for outer, inner in graph.captures if inner.ref() in written]
-    return [(outer, dtype) for outer, inner in pairs if (dtype := internals.variable_dtype(inner))]
+    return [(outer, dtype) for outer, inner in pairs if (dtype := variable_dtype(inner))]
 
 
 def _written_inputs(graph: tf.Graph, ignored_scope: str) -> set[object]:
@@ -43,7 +45,7 @@ def _written_inputs(graph: tf.Graph, ignored_scope: str) -> set[object]:
         if ignored_scope in op.name or op.type == "Identity":
             continue
         if op.type not in op_types.BLOCKS:
-            written += internals.written_handles(op)
+            written += written_handles(op)
         for body in walk.bodies(op):
             inside = _written_inputs(body, ignored_scope)
             # A conditional's first input is its predicate, which its bodies lack.
@@ -55,3 +57,14 @@ def _written_inputs(graph: tf.Graph, ignored_scope: str) -> set[object]:
 def _origin(handle: tf.Tensor) -> tf.Tensor:
     is_passed_on = handle.op.type == "Identity" or handle.op.type in op_types.LOOPS
     return _origin(handle.op.inputs[handle.value_index]) if is_passed_on else handle
+
+
+def written_handles(op: tf.Operation) -> list[tf.Tensor]:
+    """Those of its resource inputs that an op may change."""
+    return list(auto_control_deps_utils.get_read_write_resource_inputs(op)[1])
+
+
+def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
+    """None for the handle of anything but a variable."""
+    elements = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return tf.as_dtype(elements[0].dtype) if len(elements) == 1 else None

@@ -8,14 +8,14 @@ from collections.abc import Container, Iterable, Sequence
 
 import tensorflow as tf
 
-from tf_mixed import internals
+from tf_mixed.compat import tf_graphs
 from tf_mixed.graph import op_types
 
 _UNKNOWN_LENGTH = 64
 
 
 def bodies(op: tf.Operation) -> list[tf.Graph]:
-    called = internals.called_graphs(op) if op.type in op_types.BLOCKS else {}
+    called = tf_graphs.called_graphs(op) if op.type in op_types.BLOCKS else {}
     return [graph for graphs in called.values() for graph in graphs]
 
 

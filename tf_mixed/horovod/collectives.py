@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 import horovod.tensorflow as raw
 import tensorflow as tf
 
-from tf_mixed import devices, floats, internals
+from tf_mixed import devices, floats
 from tf_mixed.errors import UserError
 from tf_mixed.horovod import compression as float16
 from tf_mixed.horovod import layer_state
@@ -316,8 +316,13 @@ def broadcast_(
     """Like `broadcast_variables`, and returns the variables' new values."""
     variables = list(variables)
     for index, variable in enumerate(variables):
-        if not internals.is_seed(variable):
+        if not is_seed(variable):
             label = f"Horovod_{name or 'broadcast'}_{index}"
             variable.assign(broadcast(variable, root_rank, label, process_set=process_set))
     layer_state.after_broadcast(variables, Team(process_set))
     return list(map(_tensor, variables))
+
+
+def is_seed(variable: Any) -> bool:
+    """Whether it is the state of a `SeedGenerator`, or the `tf.Variable` behind that."""
+    return "seed_generator_state" in variable.name

@@ -10,7 +10,8 @@ import horovod.tensorflow as raw
 import keras
 import tensorflow as tf
 
-from tf_mixed import finite, floats, internals, xla
+from tf_mixed import finite, floats, xla
+from tf_mixed.compat import keras_models, keras_optimizers
 from tf_mixed.horovod.exchange import Exchange
 from tf_mixed.horovod.team import new_prefix
 from tf_mixed.optimizers import groups, update
@@ -58,12 +59,12 @@ class HorovodGroup(Group):
         return [[i for i in run if (g := gradients[i]) and not g.is_sparse] for run in found]
 
     def check(self, inner: keras.Optimizer, variables: Sequence[Any]) -> None:
-        if any(map(internals.is_overwritten, variables)):
+        if any(map(keras_optimizers.is_overwritten, variables)):
             raise ValueError(
                 "tf_mixed.horovod does not support variables with `overwrite_with_gradient`, as in "
                 "float8 training."
             )
-        clips = any(member.global_clipnorm for member in internals.members(inner))
+        clips = any(member.global_clipnorm for member in keras_optimizers.members(inner))
         if clips and self.needs_split and len(set(self.exchange.are_local(variables))) > 1:
             raise ValueError(
                 "With local variables, `global_clipnorm` would find another norm on each rank, "
@@ -125,7 +126,7 @@ def group_of(optimizer: keras.Optimizer) -> HorovodGroup | None:
 
 
 def groups_of(model: keras.Model) -> list[HorovodGroup]:
-    return list(filter(None, map(group_of, internals.optimizers_of(model))))
+    return list(filter(None, map(group_of, keras_models.optimizers_of(model))))
 
 
 class _Accumulator:

@@ -10,8 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import internals
-from tf_mixed.diagnosis import batches, probe, product_runs, recording
+from tf_mixed.autocasting.check import product_runs
+from tf_mixed.compare import batches, probe
+from tf_mixed.compat import tf_tapes
+from tf_mixed.diagnosis import recording
 from tf_mixed.horovod.team import Team
 
 _ROWS, _ENTRIES = 4, 2**10
@@ -72,7 +74,7 @@ def _passes(model: keras.Model, x: Any, count: int) -> list[Pass]:
         product_runs.without_effects(),
         probe.in_float32(model),
         probe.watching(model, observe),
-        internals.after_each_op(end_at_collective),
+        tf_tapes.after_each_op(end_at_collective),
     ):
         _fill_zero_weights(model)
         x = keras.tree.map_structure(batches.as_tensor_if_array, x)

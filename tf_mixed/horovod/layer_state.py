@@ -15,11 +15,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
+import keras.src.ops
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import floats, internals, sync_batch_norm
-from tf_mixed.diagnosis import probe
+from tf_mixed import floats, sync_batch_norm
+from tf_mixed.compare import probe
+from tf_mixed.compat import keras_layers, tf_traces
 from tf_mixed.horovod.team import Team
 
 _NORMALIZATIONS: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
@@ -51,7 +53,7 @@ def _renew(normalizations: Sequence[keras.Layer]) -> None:
         before = [np.array(layer.mean), np.array(layer.variance)]
         layer.finalize_state()
         if not all(map(np.array_equal, before, (layer.mean, layer.variance))):
-            internals.retrace_all_functions()  # a trace holds the old copy as a constant
+            tf_traces.retrace_all_functions()  # a trace holds the old copy as a constant
 
 
 def match_norms(layers: Sequence[keras.Layer], team: Team) -> None:
@@ -72,7 +74,7 @@ def match_norms(layers: Sequence[keras.Layer], team: Team) -> None:
 
 def unlike_preprocessing(model: keras.Model, team: Team, local: Sequence[Any]) -> str:
     """Where the settings or the data of a preprocessing layer first differ, as "in 'name'"."""
-    layers = [x for x in internals.preprocessing_layers(model) if not _has_any(x, local)]
+    layers = [x for x in keras_layers.preprocessing_layers(model) if not _has_any(x, local)]
     first, *others = team.gather(list(map(_checksum, layers)), "preprocessing").values()
     differing = [i for theirs in others for i, sum_ in enumerate(theirs) if first[i:][:1] != [sum_]]
     found = differing and min(differing) < len(layers)
@@ -86,12 +88,12 @@ def _has_any(layer: keras.Layer, variables: Sequence[Any]) -> bool:
 
 def _checksum(layer: keras.Layer) -> int:
     """Of a layer that draws random numbers nothing counts: the ranks may augment differently."""
-    if not internals.is_keras_layer(layer) or layer.variables != layer.weights:
+    if not keras_layers.is_keras_layer(layer) or layer.variables != layer.weights:
         return 0
     config = {
         k: v for k, v in layer.get_config().items() if k not in ("name", "seed", "vocabulary")
     }
-    data = [*layer.get_weights(), *internals.vocabulary_of(layer)]
+    data = [*layer.get_weights(), *vocabulary_of(layer)]
     values = keras.tree.map_structure(_comparable, (config, data))
     return zlib.crc32(repr(values).encode())
 
@@ -116,3 +118,7 @@ def _note_each_normalization() -> None:
 
 
 _note_each_normalization()
+
+
+def vocabulary_of(layer: keras.Layer) -> list[Any]:
+    return list(layer.get_vocabulary()) if hasattr(layer, "get_vocabulary") else []

@@ -11,7 +11,7 @@ import h5py
 import horovod.tensorflow as raw
 import keras
 
-from tf_mixed import internals
+from tf_mixed.compat import keras_models, keras_optimizers
 from tf_mixed.horovod.group import group_of
 from tf_mixed.horovod.optimizer import DistributedOptimizer, join
 from tf_mixed.optimizers.base import ScalingOptimizer
@@ -43,7 +43,7 @@ def load_model(
         model = keras.saving.load_model(filepath, objects)
     finally:
         logging.getLogger("absl").removeFilter(_is_not_about_state)
-    if (optimizer := internals.compiled_with(model, "optimizer")) is None:
+    if (optimizer := keras_models.compiled_with(model, "optimizer")) is None:
         return model
     if str(filepath).endswith((".h5", ".hdf5")):
         optimizer = _with_state_from_hdf5(filepath, model, objects)
@@ -53,7 +53,7 @@ def load_model(
     has_options = options or compression is not raw.Compression.none
     if made and not has_options and (group := group_of(made[-1])):
         join(optimizer, group)
-    internals.replace_optimizer(model, optimizer)
+    keras_models.replace_optimizer(model, optimizer)
     return model
 
 
@@ -99,7 +99,7 @@ def _with_state_from_hdf5(filepath: Any, model: keras.Model, objects: Any) -> ke
     if [value.shape for value in values] != [tuple(v.shape) for v in optimizer.variables]:
         raise ValueError(
             f"The optimizer's state in {filepath} does not fit Keras 3's "
-            f"{type(internals.innermost(optimizer)).__name__}, as happens with files from Keras 2. "
+            f"{type(keras_optimizers.innermost(optimizer)).__name__}, as happens with files from Keras 2. "
             "To keep the weights and start the optimizer afresh, open it with "
             "`keras.saving.load_model(path, compile=False)`, and compile it."
         )

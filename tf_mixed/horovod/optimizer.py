@@ -7,8 +7,10 @@ from typing import Any
 
 import horovod.tensorflow as raw
 import keras
+import keras.src.ops
 
-from tf_mixed import internals, settings
+from tf_mixed import settings
+from tf_mixed.compat import keras_optimizers
 from tf_mixed.horovod.exchange import Exchange, local_weights
 from tf_mixed.horovod.group import HorovodGroup, group_of
 from tf_mixed.horovod.team import Team
@@ -50,7 +52,7 @@ def DistributedOptimizer(
     passes = settings.count("backward_passes_per_step", backward_passes_per_step)
     wrapper = _as_scaling_optimizer(optimizer)
     wrapper.name = name or wrapper.name
-    if passes > 1 and internals.has_schedule(wrapper):
+    if passes > 1 and has_schedule(wrapper):
         warnings.warn(
             f"The learning rate's schedule moves on once in {passes} batches, with each update. "
             "Horovod's own optimizer moves it with each batch. If the schedule was written for "
@@ -119,5 +121,14 @@ def _as_scaling_optimizer(optimizer: keras.Optimizer) -> ScalingOptimizer:
     else:
         wrapper = OnDemandLossScaleOptimizer(optimizer)
     if wrapper.inner_optimizer.built:
-        wrapper.build(internals.known_variables(wrapper.inner_optimizer))
+        wrapper.build(keras_optimizers.known_variables(wrapper.inner_optimizer))
     return wrapper
+
+
+def has_schedule(optimizer: keras.Optimizer) -> bool:
+    """Whether a learning rate follows from the count of iterations."""
+    schedule = keras.optimizers.schedules.LearningRateSchedule
+    return any(
+        isinstance(m._learning_rate, schedule)
+        for m in keras_optimizers.members(keras_optimizers.innermost(optimizer))
+    )

@@ -10,9 +10,9 @@ import warnings
 from typing import Any, NamedTuple
 
 import keras
+import keras.src.ops
 import numpy as np
 
-from tf_mixed import internals
 from tf_mixed.horovod import summing
 from tf_mixed.horovod.team import Team
 
@@ -95,7 +95,7 @@ def _joined(model: keras.Model, states: list[list[np.ndarray]]) -> Values:
     if len(states) < 2 or any([x.shape for x in state] != shapes for state in states):
         return {}
     total = [np.sum(parts, axis=0) for parts in zip(*states, strict=True)]
-    others = [x for x in internals.single_metrics(model) if not summing.holds_sums(x, model)]
+    others = [x for x in single_metrics(model) if not summing.holds_sums(x, model)]
     unknown = {id(variable) for metric in others for variable in metric.variables}
     # A result that depends on any other state shows by a change when that state is disturbed.
     random = np.random.default_rng(0)
@@ -111,3 +111,11 @@ def _results_at(model: keras.Model, state: list[np.ndarray]) -> Values:
     pairs = zip(model.metrics_variables, state, strict=True)
     with keras.StatelessScope([(variable, np.asarray(x, variable.dtype)) for variable, x in pairs]):
         return _numbers(model.get_metrics_result())
+
+
+def single_metrics(model: keras.Model) -> list[keras.Metric]:
+    """Its metrics, with those that it was compiled with in place of their holder."""
+    holder = model._compile_metrics if model.compiled else None
+    return [
+        m for metric in model.metrics for m in (holder.metrics if metric is holder else [metric])
+    ]

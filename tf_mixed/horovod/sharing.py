@@ -9,10 +9,12 @@ from typing import Any
 
 import horovod.tensorflow as raw
 import keras
+import keras.src.ops
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import floats, internals
+from tf_mixed import floats
+from tf_mixed.compat import keras_models, keras_optimizers
 from tf_mixed.horovod import collectives
 from tf_mixed.horovod.group import group_of
 from tf_mixed.horovod.team import Team, is_elastic
@@ -24,9 +26,7 @@ def shared(
 ) -> list[Any]:
     """`variables`, less the local ones and what the optimizers keep for those."""
     local = [*local, *(v for r in map(group_of, optimizers) if r for v in r.exchange.local())]
-    slots = [
-        slot for o in optimizers for variable in local for slot in internals.slots(o, variable)
-    ]
+    slots = [slot for o in optimizers for variable in local for slot in slots(o, variable)]
     keys = {id(floats.backend_value(variable)) for variable in (*local, *slots)}
     return [variable for variable in variables if id(floats.backend_value(variable)) not in keys]
 
@@ -112,7 +112,7 @@ class WeightChecker:
     _sums: np.ndarray | None = None  # at the last check that passed
 
     def _shared(self, variables: Sequence[Any]) -> list[Any]:
-        return shared(variables, internals.optimizers_of(self.model), self.local_variables)
+        return shared(variables, keras_models.optimizers_of(self.model), self.local_variables)
 
     def check_if_due(self, steps: int) -> None:
         # Check after step 1 only if we broadcast. A user's own callback may not have done so yet.
@@ -139,7 +139,9 @@ class WeightChecker:
             )
 
     def _likely_cause(self) -> str:
-        members = [m for o in internals.optimizers_of(self.model) for m in internals.members(o)]
+        members = [
+            m for o in keras_models.optimizers_of(self.model) for m in keras_optimizers.members(o)
+        ]
         rates = self.team.gather([float(m.learning_rate) for m in members], "rates")
         (first, usual), *_ = rates.items()
         for rank, own in rates.items():
@@ -171,3 +173,16 @@ class WeightChecker:
 
 def _listed(rates: Sequence[float]) -> str:
     return ", ".join(f"{rate:g}" for rate in rates)
+
+
+def slots(optimizer: keras.Optimizer, variable: Any) -> list[keras.Variable]:
+    """The moments, averages and the like that `optimizer` keeps for one variable."""
+    found = []
+    for member in keras_optimizers.members(keras_optimizers.innermost(optimizer)):
+        if (index := keras_optimizers.variable_index(member, variable)) is None:
+            continue
+        known = member._trainable_variables
+        lists = (v for v in vars(member).values() if isinstance(v, list) and len(v) == len(known))
+        others = [v for v in lists if v is not known and v is not member._variables]
+        found += [v[index] for v in others if isinstance(v[index], keras.Variable)]
+    return found

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import internals
+from tf_mixed.compat import keras_models
 
 _ROWS = 4
 _STARTS = (0, 64, -64)  # a minimum moves only from above, and a maximum only from below
@@ -42,7 +42,7 @@ def _increment(metric: keras.Metric, arguments: list[tf.Tensor], start: int) -> 
 def _made_up_arguments(metric: keras.Metric, model: keras.Model) -> Iterator[list[tf.Tensor]]:
     """Targets and predictions in the shapes of the model's outputs, and then in common ones."""
     random = np.random.default_rng(0)
-    outputs = model.outputs if internals.symbolic_inputs(model) else []
+    outputs = model.outputs if keras_models.symbolic_inputs(model) else []
     shapes = [tuple(size or _ROWS for size in output.shape) for output in outputs]
     widths = {1, 2, *(size for variable in metric.variables for size in variable.shape)}
     shapes += [(*[_ROWS] * axes, width) for axes in (1, 2, 3, 4) for width in sorted(widths)]

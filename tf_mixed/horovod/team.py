@@ -16,7 +16,7 @@ from typing import Any
 import horovod.tensorflow as raw
 import tensorflow as tf
 
-from tf_mixed import internals
+from tf_mixed.compat import tf_graphs
 from tf_mixed.fit import split
 
 _USERS = itertools.count()
@@ -77,7 +77,7 @@ class Team:
 
     def run(self, collective: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
         """Calls one of Horovod's functions. In one graph, repeats of a name are numbered."""
-        graph = internals.current_graph()
+        graph = tf_graphs.current_graph()
         if split.forbids_collectives():
             raise ValueError(
                 "Horovod's collectives cannot be compiled by XLA. Pass `jit_compile=False`. With "

@@ -10,10 +10,10 @@ import keras
 from tf_mixed import settings
 from tf_mixed.optimizers.base import ScalingOptimizer, step_of
 from tf_mixed.optimizers.dynamic import DynamicSettings
-from tf_mixed.optimizers.per_layer import PerLayerScaler
-from tf_mixed.rules.approx_range import ApproxRange
-from tf_mixed.rules.closed_loop import ClosedLoop
-from tf_mixed.rules.layers import LayerRule
+from tf_mixed.optimizers.per_layer.rules.approx_range import ApproxRange
+from tf_mixed.optimizers.per_layer.rules.closed_loop import ClosedLoop
+from tf_mixed.optimizers.per_layer.rules.layers import LayerRule
+from tf_mixed.optimizers.per_layer.scaler import PerLayerScaler
 
 
 @dataclasses.dataclass

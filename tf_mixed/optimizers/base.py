@@ -8,10 +8,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
+import keras.src.ops
 import tensorflow as tf
 
-from tf_mixed import floats, internals
-from tf_mixed.optimizers import memory, saving
+from tf_mixed import floats
+from tf_mixed.autocasting.delayed import scale_history
+from tf_mixed.compat import keras_models, keras_optimizers, tf_traces
+from tf_mixed.optimizers import saving
 from tf_mixed.optimizers.gradients import Gradient, UnscaleLog, as_tensors, map_present
 from tf_mixed.optimizers.scaler import Scaler
 from tf_mixed.optimizers.step import Step
@@ -46,7 +49,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         super().__init__(inner_optimizer, settings.initial_scale, name=name, **kwargs)
         # Create the scaler's variables now: Keras calls `scale_loss` before `build`.
         scaler = scaler_class(settings, self._new_variable)
-        internals.export_with(self, lambda: self._step.unsaved_variables())
+        saving.export_with(self, lambda: self._step.unsaved_variables())
         self._unscale_log = UnscaleLog()
         self._pending: saving.PendingState | None = None
         self._was_traced_unbuilt = False
@@ -74,7 +77,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> keras.Variable:
         self.apply(*zip(*grads_and_vars, strict=True))
-        return internals.raw_iterations(self.inner_optimizer)
+        return raw_iterations(self.inner_optimizer)
 
     @tf.autograph.experimental.do_not_convert
     def unscale_gradients(self, grads: Sequence[Any], sources: Any = None) -> list[Any]:
@@ -94,7 +97,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         self._unscale_log.check_before_unscale(gradients)
         self._note_use_before_build()
         if sources is None:
-            known = internals.known_variables(self.inner_optimizer)
+            known = keras_optimizers.known_variables(self.inner_optimizer)
             sources = known if len(known) == len(gradients) else [None] * len(gradients)
         _check_lengths(gradients, sources)
         unscaled = map_present(
@@ -117,7 +120,9 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
                 "Gradients came without their variables, and the optimizer is not built. Pass "
                 "the variables too, or call `optimizer.build(variables)` first."
             )
-        variables = internals.known_variables(inner) if variables is None else list(variables)
+        variables = (
+            keras_optimizers.known_variables(inner) if variables is None else list(variables)
+        )
         _check_lengths(gradients, variables)
         if all(gradient is None for gradient in gradients):
             raise ValueError(
@@ -125,7 +130,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
                 "`scale_loss`, inside the gradient tape."
             )
         self.build(variables)
-        for member in internals.members(inner):
+        for member in keras_optimizers.members(inner):
             member.loss_scale_factor = None  # otherwise it would unscale a second time
         self._unscale_log.clear()
         self._step.take(inner, gradients, variables, are_scaled)
@@ -209,7 +214,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
     def _new_variable(self, name: str, value: tf.Tensor) -> keras.Variable:
         initializer = keras.initializers.Constant(value.numpy())
         variable = self.add_variable(value.shape, initializer, value.dtype.name, name=name)
-        internals.track_in_checkpoints(self, name, variable)
+        saving.track_in_checkpoints(self, name, variable)
         return variable
 
     @property
@@ -226,14 +231,14 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         # A second trace doubles the wait for the first step. It is needed only if the first
         # used the optimizer before these variables existed.
         needs_retrace = self._was_traced_unbuilt or tf.distribute.has_strategy()
-        scope = contextlib.nullcontext if needs_retrace else internals.without_retracing
+        scope = contextlib.nullcontext if needs_retrace else tf_traces.without_retracing
         with tf.init_scope(), scope():
             inner = self.inner_optimizer
             if is_new := not inner.built:
                 inner.build(list(var_list))
                 inner.built = True
             for index, variable in enumerate(inner.variables):
-                internals.track_in_checkpoints(self, f"inner_{index}", variable)
+                saving.track_in_checkpoints(self, f"inner_{index}", variable)
             self._step.scaler.build(inner)
             self.built = True
             if pending := self._pending:
@@ -272,7 +277,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         if self._pending:
             self._pending.take_back()
         self._pending = None
-        if not state.own.keys().isdisjoint(memory.NAMES):
+        if not state.own.keys().isdisjoint(scale_history.NAMES):
             memory_of(self)
         with saving.warning_of_mismatch():
             if self.built or not state.built:
@@ -297,7 +302,7 @@ def step_of(optimizer: ScalingOptimizer) -> Step:
     return optimizer._step  # noqa: SLF001
 
 
-def memory_of(optimizer: ScalingOptimizer) -> memory.Memory:
+def memory_of(optimizer: ScalingOptimizer) -> scale_history.Memory:
     """It is made when it is first needed, and is not among `variables`, whose length users know."""
     if (step := step_of(optimizer)).memory is None:
         scale = optimizer.dynamic_scale.value
@@ -306,7 +311,7 @@ def memory_of(optimizer: ScalingOptimizer) -> memory.Memory:
             if _is_distributed(scale)
             else contextlib.nullcontext()
         ):
-            step.memory = memory.Memory(optimizer._new_variable)  # noqa: SLF001
+            step.memory = scale_history.Memory(optimizer._new_variable)  # noqa: SLF001
     return step.memory
 
 
@@ -315,7 +320,7 @@ def _is_distributed(variable: tf.Variable) -> bool:
 
 
 def scaling_optimizers_of(model: keras.Model, needed_by: str) -> list[ScalingOptimizer]:
-    if found := [o for o in internals.optimizers_of(model) if isinstance(o, ScalingOptimizer)]:
+    if found := [o for o in keras_models.optimizers_of(model) if isinstance(o, ScalingOptimizer)]:
         return found
     raise ValueError(
         f"{needed_by} needs one of tf_mixed's optimizers, and the model has "
@@ -326,7 +331,7 @@ def scaling_optimizers_of(model: keras.Model, needed_by: str) -> list[ScalingOpt
 
 def applied_steps(optimizer: ScalingOptimizer) -> int:
     """The number of `apply` calls that were not skipped, those that only accumulate included."""
-    return int(internals.raw_iterations(optimizer.inner_optimizer).value.numpy())
+    return int(raw_iterations(optimizer.inner_optimizer).value.numpy())
 
 
 def has_pending_state(optimizer: keras.Optimizer) -> bool:
@@ -357,8 +362,20 @@ def _check_inner(inner: Any) -> None:
 
 def _start_averages_at_weights(inner: keras.Optimizer) -> None:
     """Otherwise `SwapEMAWeights` puts zeros into a model whose steps were all skipped so far."""
-    if internals.raw_iterations(inner).numpy() > 0:
+    if raw_iterations(inner).numpy() > 0:
         return  # they were loaded
-    for member in internals.members(inner):
-        for variable, average in internals.moving_averages(member):
+    for member in keras_optimizers.members(inner):
+        for variable, average in moving_averages(member):
             average.assign(variable)
+
+
+def raw_iterations(optimizer: keras.Optimizer) -> keras.Variable:
+    """The number of `apply` calls, which `iterations` divides by the accumulation steps."""
+    return optimizer._iterations
+
+
+def moving_averages(optimizer: keras.Optimizer) -> list[tuple[Any, keras.Variable]]:
+    """The (variable, average) pairs of an optimizer with `use_ema=True`."""
+    averages = getattr(optimizer, "_model_variables_moving_average", [])
+    pairs = zip(keras_optimizers.known_variables(optimizer), averages, strict=False)
+    return [(variable, average) for variable, average in pairs if average is not None]

@@ -9,8 +9,8 @@ import keras
 
 from tf_mixed import settings
 from tf_mixed.optimizers.base import ScalingOptimizer
+from tf_mixed.optimizers.outer_rule import DEFAULT_MAX_SCALE, DEFAULT_MIN_SCALE, OuterRule
 from tf_mixed.optimizers.scaler import Scaler
-from tf_mixed.rules.outer import DEFAULT_MAX_SCALE, DEFAULT_MIN_SCALE, OuterRule
 
 
 @dataclass

@@ -9,8 +9,8 @@ import keras
 
 from tf_mixed import settings
 from tf_mixed.optimizers.base import ScalingOptimizer
+from tf_mixed.optimizers.outer_rule import OuterRule
 from tf_mixed.optimizers.scaler import Scaler
-from tf_mixed.rules.outer import OuterRule
 
 
 @dataclass(frozen=True)

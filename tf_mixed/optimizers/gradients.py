@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_mixed import finite, floats, internals
+from tf_mixed import finite, floats
+from tf_mixed.compat import tf_graphs, tf_xla
 
 
 class Gradient(NamedTuple):
@@ -49,7 +50,7 @@ class Gradient(NamedTuple):
         """The same gradient, in the form from which the update runs fastest."""
         if not tf.is_symbolic_tensor(self.tensor):
             return self
-        if not internals.in_xla():  # the update is compiled only for known shapes
+        if not tf_xla.in_xla():  # the update is compiled only for known shapes
             if self.tensor.shape.is_fully_defined():
                 return self
             return Gradient(tf.ensure_shape(self.tensor, variable.shape), self.factor)
@@ -101,7 +102,7 @@ class UnscaleLog(threading.local):
         self._returned: weakref.WeakValueDictionary[int, tf.Tensor] = weakref.WeakValueDictionary()
 
     def record(self, given: Sequence[Any], returned: Sequence[Any]) -> None:
-        self._graph = id(internals.current_graph())
+        self._graph = id(tf_graphs.current_graph())
         self._given.update(_by_identity(given))
         self._returned.update(_by_identity(returned))
 
@@ -113,7 +114,7 @@ class UnscaleLog(threading.local):
             )
 
     def check_before_apply(self, gradients: Sequence[Any]) -> None:
-        same_step = self._graph == id(internals.current_graph())
+        same_step = self._graph == id(tf_graphs.current_graph())
         if same_step and not any(key in self._given for key in _by_identity(gradients)):
             raise ValueError(
                 "`apply` unscales what it is given, but `unscale_gradients` was called in this "

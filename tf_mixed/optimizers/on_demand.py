@@ -12,13 +12,13 @@ from typing import Any, final
 import keras
 import tensorflow as tf
 
-from tf_mixed import internals
-from tf_mixed.backward import linearity
+from tf_mixed.compat import tf_graphs, tf_tapes
 from tf_mixed.optimizers.base import ScalingOptimizer
 from tf_mixed.optimizers.dynamic import DynamicSettings
+from tf_mixed.optimizers.outer_rule import OuterRule
+from tf_mixed.optimizers.per_layer.backward import linearity
 from tf_mixed.optimizers.scaler import NewVariable, Observation, Scaler
 from tf_mixed.optimizers.update import Outcome
-from tf_mixed.rules.outer import OuterRule
 
 
 @final
@@ -44,7 +44,7 @@ class OnDemandScaler(Scaler):
         elif self._is_needed is None:
             self._is_needed = _computes_in_float16()
             if not self._is_needed:
-                self._first_backward_pass.enter_context(internals.after_each_op(self._look_at))
+                self._first_backward_pass.enter_context(tf_tapes.after_each_op(self._look_at))
         return super().scale_loss(loss)
 
     def _look_at(self, op_type: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -77,7 +77,7 @@ class OnDemandScaler(Scaler):
 
 
 def _computes_in_float16() -> bool:
-    if (graph := internals.current_graph()) is not None:
+    if (graph := tf_graphs.current_graph()) is not None:
         return linearity.computes_in_float16(graph.get_operations())
     return bool(keras.mixed_precision.global_policy().compute_dtype == "float16")
 

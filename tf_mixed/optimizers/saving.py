@@ -23,9 +23,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import keras.src.ops
 import numpy as np
+import tensorflow as tf
 
-from tf_mixed.optimizers import memory
+from tf_mixed.autocasting.delayed import scale_history
 
 FORMAT_VERSION = 2
 
@@ -49,7 +51,9 @@ class SavedState:
         return cls(values, [v.numpy() for v in inner.variables], inner.built, _lineage(inner))
 
     def write(self, store: Any) -> None:
-        store["format_version"] = np.int64(1 if self.own.keys().isdisjoint(memory.NAMES) else 2)
+        store["format_version"] = np.int64(
+            1 if self.own.keys().isdisjoint(scale_history.NAMES) else 2
+        )
         store["inner_class"] = np.frombuffer(" ".join(self.inner_class).encode(), np.uint8)
         store["built"] = np.int64(self.built)
         for name, value in self.own.items():
@@ -208,3 +212,20 @@ def _checked_pairs(variables: Sequence[keras.Variable], values: Sequence[Any]) -
 def _lineage(optimizer: keras.Optimizer) -> tuple[str, ...]:
     classes = type(optimizer).__mro__
     return tuple(c.__name__ for c in classes[: classes.index(keras.Optimizer)])
+
+
+def track_in_checkpoints(owner: Any, name: str, variable: keras.Variable) -> None:
+    """Makes `variable` part of what `tf.train.Checkpoint` saves and restores for `owner`."""
+    owner._track_trackable(variable, name=name, overwrite=True)
+
+
+def export_with(owner: Any, variables: Callable[[], Sequence[tf.Variable]]) -> None:
+    """Has a SavedModel hold variables that its functions capture. Checkpoints leave them out."""
+
+    def children(save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        found = dict(type(owner)._trackable_children(owner, save_type, **kwargs))
+        if save_type == "savedmodel":
+            found.update({f"scratch_{i}": variable for i, variable in enumerate(variables())})
+        return found
+
+    vars(owner)["_trackable_children"] = children

@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_mixed import finite, floats, internals
-from tf_mixed.casting import marking
+from tf_mixed import finite, floats
+from tf_mixed.autocasting import marking
+from tf_mixed.compat import keras_optimizers, tf_xla
 from tf_mixed.optimizers import groups
 from tf_mixed.optimizers.gradients import Gradient, Gradients
 from tf_mixed.optimizers.groups import LocalVariable
+from tf_mixed.optimizers.outer_rule import Evidence, OuterRule, OuterState
 from tf_mixed.optimizers.update import Outcome
-from tf_mixed.rules.outer import Evidence, OuterRule, OuterState
 
 # Replicas take the maximum of these, so the worst is the highest. 0 means that no loss was scaled.
 FINITE_LOSS, INFINITE_LOSS, NAN_LOSS = 1.0, 2.0, 3.0
@@ -82,7 +83,9 @@ class Scaler(abc.ABC):
         factor = 1 / self.scale_to_undo(sources)
         # The "gradient" of a float8 scale variable is its new value, and was never scaled.
         return [
-            None if g is None else Gradient(g, None if internals.is_overwritten(source) else factor)
+            None
+            if g is None
+            else Gradient(g, None if keras_optimizers.is_overwritten(source) else factor)
             for g, source in zip(raw, sources, strict=True)
         ]
 
@@ -102,7 +105,7 @@ class Scaler(abc.ABC):
         # Compute the state as two vectors. Otherwise XLA launches two kernels for each value.
         for dtype in (tf.float32, tf.int64):
             values = {name: v for name, v in following._asdict().items() if v.dtype == dtype}
-            vector = internals.optimization_barrier(tf.stack(list(values.values())))
+            vector = tf_xla.optimization_barrier(tf.stack(list(values.values())))
             for name, value in zip(values, tf.unstack(vector), strict=True):
                 # The maximum changes nothing, but has the slices share one kernel.
                 self.variables[name].assign(tf.maximum(value, 0))

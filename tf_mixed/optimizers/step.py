@@ -9,8 +9,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_mixed import devices, floats, internals, xla
-from tf_mixed.casting import remembered
+from tf_mixed import devices, floats, xla
+from tf_mixed.autocasting.delayed import tracking
+from tf_mixed.autocasting.delayed.scale_history import Memory
+from tf_mixed.compat import tf_xla
 from tf_mixed.fit import rollback, split
 from tf_mixed.optimizers import groups
 from tf_mixed.optimizers.gradients import (
@@ -22,7 +24,6 @@ from tf_mixed.optimizers.gradients import (
     without_factors,
 )
 from tf_mixed.optimizers.groups import Group
-from tf_mixed.optimizers.memory import Memory
 from tf_mixed.optimizers.scaler import Scaler
 from tf_mixed.optimizers.update import apply_if_finite
 
@@ -99,7 +100,7 @@ class Step:
 
     def _judge_products(self, gradients: Gradients, variables: list[Any]) -> tuple[Gradients, Any]:
         """Also what the products at remembered scales have shown. Without a ledger, nothing."""
-        if not (self.memory and (ledger := remembered.current())):
+        if not (self.memory and (ledger := tracking.current())):
             return gradients, ()
         present = {i: gradient for i, gradient in enumerate(gradients) if gradient}
         values, observation = ledger.close(
@@ -123,7 +124,7 @@ class Step:
         places = {floats.backend_value(variable).device for variable in written}
         follows_collective = group.needs_split and devices.may_use_xla()
         calls_directly = (
-            internals.will_be_compiled()
+            tf_xla.will_be_compiled()
             or tf.executing_eagerly()  # a debugger must be able to step into it
             or not group.has_plain_variables
             or len(places) > 1

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
+import keras.src.ops
 import tensorflow as tf
 
-from tf_mixed import finite, floats, internals, xla
+from tf_mixed import finite, floats, scopes, xla
+from tf_mixed.compat import keras_optimizers, tf_xla
 from tf_mixed.optimizers.gradients import Gradient, Gradients, map_present, values_of
 
 _SAMPLE_SIZE = 1024
@@ -28,7 +31,7 @@ def apply_if_finite(
     inner: keras.Optimizer, gradients: Gradients, variables: Sequence[Any], allowed: Any
 ) -> Outcome:
     run_if: RunIf
-    if internals.will_be_compiled():
+    if tf_xla.will_be_compiled():
         check, run_if = _check_by_sums if finite.on_cpu() else _check_by_peaks, run_if_under_xla()
     else:  # nothing fuses, so unscale each gradient once, for the check and the update
         gradients = map_present(Gradient.unscaled, gradients)
@@ -37,14 +40,14 @@ def apply_if_finite(
     pairs = zip(gradients, variables, strict=True)
     present = [(g, tf.as_dtype(variable.dtype)) for g, variable in pairs if g is not None]
     applied = check(present) & allowed
-    if any(member.global_clipnorm for member in internals.members(inner)):
+    if any(member.global_clipnorm for member in keras_optimizers.members(inner)):
         # Keras turns every weight into NaN when the norm of finite gradients overflows.
         norms = [tf.nn.l2_loss(_true_values(gradient)) for gradient, _ in present]
         applied &= tf.math.is_finite(2 * tf.add_n(norms))
 
     def update() -> None:
         true = [g and (g.unscaled_tensor() if g.copies is None else g.copies) for g in gradients]
-        internals.apply_reduced(inner, true, variables)
+        apply_reduced(inner, true, variables)
 
     run_if(applied, update)
     shared = [gradient for gradient, _ in present if not gradient.is_local]
@@ -128,3 +131,16 @@ def by_conditional(predicate: tf.Tensor, update: Callable[[], object]) -> None:
         update()
 
     tf.cond(predicate, branch, lambda: None)
+
+
+def apply_reduced(optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Any) -> None:
+    """`optimizer.apply`, also in the cross-replica context of a strategy.
+
+    There it finds no replica context and so does not reduce the gradients a second time, and its
+    conditionals (accumulation, EMA) hold no `merge_call`, which TensorFlow forbids.
+    """
+    with contextlib.ExitStack() as stack:
+        if tf.distribute.has_strategy():
+            extended = tf.distribute.get_strategy().extended
+            stack.enter_context(scopes.shadowed(extended, "_use_merge_call", lambda: False))
+        optimizer.apply(gradients, variables)

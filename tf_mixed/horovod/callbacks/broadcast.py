@@ -10,8 +10,9 @@ import horovod.tensorflow as raw
 import keras
 import tensorflow as tf
 
-from tf_mixed import devices, internals, settings
-from tf_mixed.diagnosis import probe
+from tf_mixed import devices, settings
+from tf_mixed.compare import probe
+from tf_mixed.compat import keras_layers, keras_models
 from tf_mixed.horovod import layer_outputs, layer_state, sharing
 from tf_mixed.horovod.callbacks.lockstep import CHECK_EVERY, LockstepCallback
 from tf_mixed.horovod.team import Team
@@ -59,7 +60,7 @@ class BroadcastGlobalVariablesCallback(LockstepCallback):
             raise ValueError(f"`root_rank` must be below {raw.size()}. Received: {self.root_rank}")
         if not self.team.is_global and self.root_rank not in (ranks := self.team.process_set.ranks):
             raise ValueError(f"`root_rank` must be one of {ranks}. Received: {self.root_rank}")
-        layers = internals.all_layers(self.model) if self.team.is_distributed else []
+        layers = keras_layers.all_layers(self.model) if self.team.is_distributed else []
         if any(isinstance(x, keras.layers.BatchNormalization) and x.synchronized for x in layers):
             warnings.warn(
                 "`synchronized=True` has no effect under Horovod. Use "
@@ -70,13 +71,13 @@ class BroadcastGlobalVariablesCallback(LockstepCallback):
 
     def before_first_step(self, batch: Any) -> None:
         """The broadcast waits for the first batch, since some models are built only by one."""
-        model, optimizers = self.model, internals.optimizers_of(self.model)
+        model, optimizers = self.model, keras_models.optimizers_of(self.model)
         has_state = self._on_any_rank(any(o.built or has_pending_state(o) for o in optimizers))
         needs_state = has_state and not all(o.built for o in optimizers)
-        is_built = all(layer.built for layer in internals.all_layers(model))
+        is_built = all(layer.built for layer in keras_layers.all_layers(model))
         if batch is not None and (needs_state or not is_built):
             if model.run_eagerly:
-                internals.build_symbolically(model, batch)
+                keras_models.build_symbolically(model, batch)
             else:  # tracing creates every variable and runs nothing
                 tf.function(model.train_step, autograph=False).get_concrete_function(batch)
         if self._on_any_rank(batch is None and not is_built):
@@ -86,7 +87,7 @@ class BroadcastGlobalVariablesCallback(LockstepCallback):
             model.optimizer.build(model.trainable_variables)
         variables = [*model.weights, *sharing.state_of(optimizers, self.team)]
         shared = sharing.shared(variables, optimizers, self.local_variables)
-        layer_state.watch(internals.all_layers(model))
+        layer_state.watch(keras_layers.all_layers(model))
         with devices.on(self.device):
             sharing.copy_from(self.root_rank, shared, self.team)
         if self.check_every and (

@@ -7,9 +7,11 @@ from typing import Any
 
 import horovod.tensorflow as raw
 import keras
+import keras.src.ops
 import tensorflow as tf
 
-from tf_mixed import internals, settings
+from tf_mixed import settings
+from tf_mixed.compat import keras_optimizers
 from tf_mixed.fit import hooks
 from tf_mixed.fit.runner import Client
 from tf_mixed.horovod.team import Team
@@ -93,7 +95,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         # Horovod changes `momentum` for one step. In Keras 3 that is a constant of the graph, so
         # the buffers that it multiplies are changed instead.
         optimizer = self.model.optimizer
-        velocities = internals.velocities(internals.innermost(optimizer))
+        velocities = velocities(keras_optimizers.innermost(optimizer))
         if self.momentum_correction and velocities and self._rate_before:
             ratio = float(optimizer.learning_rate) / self._rate_before
             _multiply([velocity.value for velocity in velocities], tf.constant(ratio))
@@ -143,3 +145,11 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
                     f"\nEpoch {epoch + 1}: the learning rate is warmed up to {self.initial_lr:g}."
                 )
         super().on_epoch_end(epoch, logs)
+
+
+def velocities(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The momentum buffers of SGD and RMSprop, which have the learning rate folded in."""
+    if not getattr(optimizer, "momentum", 0):
+        return []
+    buffers = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", [])
+    return [buffer for buffer in buffers if buffer is not None]

@@ -11,7 +11,8 @@ from typing import Any
 import horovod.tensorflow as raw
 import keras
 
-from tf_mixed import checking, internals
+from tf_mixed.autocasting.check import schedule
+from tf_mixed.compat import keras_layers
 from tf_mixed.fit import hooks
 from tf_mixed.horovod import layer_state
 from tf_mixed.horovod.callbacks import resuming
@@ -52,7 +53,7 @@ class LockstepCallback(keras.callbacks.Callback):
         return layer_state.unlike_preprocessing(self.model, self._voting, self._local())
 
     def _after_begin(self, callbacks: keras.callbacks.CallbackList) -> None:
-        layer_state.match_norms(internals.all_layers(self.model), self._voting)
+        layer_state.match_norms(keras_layers.all_layers(self.model), self._voting)
         resuming.follow(self.model, self._voting, self.root_rank if self.broadcasts else None)
         resuming.leave_one_writer(callbacks, self._voting, bool(self._local()))
 
@@ -118,6 +119,6 @@ def _gather_from_all(value: Any) -> list[Any]:
     return list(Team().gather(value, "of_check").values()) if raw.is_initialized() else [value]
 
 
-checking.WORLD.append(_gather_from_all)
+schedule.WORLD.append(_gather_from_all)
 hooks.AFTER_TRAIN_FUNCTION.append(_prepare_train_function)
 hooks.BEFORE_CALLBACKS.append(_add_to_fit)

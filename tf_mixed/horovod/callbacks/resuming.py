@@ -9,9 +9,10 @@ from pathlib import Path
 
 import horovod.tensorflow as raw
 import keras
+import keras.src.ops
 from keras.callbacks import BackupAndRestore, CallbackList, ModelCheckpoint
 
-from tf_mixed import internals
+from tf_mixed.compat import keras_models, keras_optimizers
 from tf_mixed.horovod.team import Team
 
 
@@ -21,9 +22,9 @@ def follow(model: keras.Model, team: Team, root: int | None) -> None:
     A schedule's callback reads the rate before the broadcast, to correct the momentum after it.
     Without a root in this team, the epoch is the first rank's.
     """
-    members = [m for o in internals.optimizers_of(model) for m in internals.members(o)]
-    members = list(filter(internals.has_settable_rate, members))
-    own = (internals.restored_epoch(model), [float(member.learning_rate) for member in members])
+    members = [m for o in keras_models.optimizers_of(model) for m in keras_optimizers.members(o)]
+    members = list(filter(has_settable_rate, members))
+    own = (restored_epoch(model), [float(member.learning_rate) for member in members])
     starts = team.gather(own, "start")
     epoch, rates = starts[root] if root in starts else (starts[team.ranks[0]][0], [])
     restored = [rank for rank, (theirs, _) in starts.items() if theirs]
@@ -34,7 +35,7 @@ def follow(model: keras.Model, team: Team, root: int | None) -> None:
             f"`root_rank={restored[0]}`, or give that backup to rank {root}."
         )
     if epoch:
-        internals.set_restored_epoch(model, epoch)
+        set_restored_epoch(model, epoch)
     for member, rate in zip(members, rates, strict=False):
         member.learning_rate = rate
 
@@ -88,3 +89,21 @@ def _is_shared_with_earlier_rank(path: str, ranks: list[int], team: Team) -> boo
     finally:
         mark.unlink(missing_ok=True)
     return is_shared
+
+
+def has_settable_rate(optimizer: keras.Optimizer) -> bool:
+    """False if a schedule or a function gives its learning rate."""
+    return not any(
+        callable(m._learning_rate)
+        for m in keras_optimizers.members(keras_optimizers.innermost(optimizer))
+    )
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """Where `BackupAndRestore` has `fit` begin."""
+    epoch: int | None = model._initial_epoch
+    return epoch
+
+
+def set_restored_epoch(model: keras.Model, epoch: int) -> None:
+    model._initial_epoch = epoch

@@ -13,7 +13,8 @@ import tensorflow as tf
 from horovod.common import elastic
 from horovod.common.exceptions import HorovodInternalError
 
-from tf_mixed import floats, internals
+from tf_mixed import floats
+from tf_mixed.compat import keras_models
 from tf_mixed.horovod import sharing
 from tf_mixed.horovod.group import group_of
 from tf_mixed.horovod.team import Team, is_elastic
@@ -115,7 +116,7 @@ class KerasState(TensorFlowState):
                 "fill. Call `model.build(input_shape)`, or call the model on a batch."
             )
         self.model = model
-        self.optimizer = optimizer or internals.compiled_with(model, "optimizer")
+        self.optimizer = optimizer or keras_models.compiled_with(model, "optimizer")
         if self.optimizer is None:
             raise ValueError("`KerasState` needs an `optimizer`, or a model that is compiled.")
         if not self.optimizer.built:
@@ -124,7 +125,7 @@ class KerasState(TensorFlowState):
 
     def _optimizers(self) -> list[keras.Optimizer]:
         return list(
-            {id(o): o for o in (self.optimizer, *internals.optimizers_of(self.model))}.values()
+            {id(o): o for o in (self.optimizer, *keras_models.optimizers_of(self.model))}.values()
         )
 
     def _kept(self) -> list[Any]:

@@ -1,0 +1,1 @@
+"""Timing, tables, gradients' errors and hosts, for all the benchmarks."""

@@ -1,0 +1,153 @@
+"""Writes compiled training steps as StableHLO, for `benchmarks.counts.replay`.
+
+python -m benchmarks.counts.export FOLDER [--gpu] [--models ...] [--methods ...]
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import gzip
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from benchmarks.counts import hlo
+from benchmarks.zoo import workloads
+from tf_mixed.autocasting import marking
+from tf_mixed.autocasting.delayed import retaking
+from tf_mixed.fit import rollback
+
+# A method without a suffix skips a step in the form that the package would choose.
+METHODS = (
+    *workloads.WRAPPERS,
+    *(f"dynamic+{form}" for form in ("loop", "conditional", "selection")),
+    "dynamic+OverflowGuard",
+    "autocast+measuring",
+)
+_LARGE_MODELS = ("lora", "generate")  # these also take the methods in `workloads.STORED`
+_LARGEST_STORED = 1000
+
+
+def step_of_fit(model: keras.Model) -> Callable[[Any], Any]:
+    """Under `autocast`, `fit` runs the step at remembered scales."""
+    if not marking.is_on(model):
+        return model.train_step
+    return retaking.step_with_ledger(model, frozenset(), [])
+
+
+def program(
+    model: keras.Model, batch: Any, form: str = "", gpu: bool = True
+) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """One step as a `replay` program, and the values of its arguments."""
+    inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    take_step = model.train_step if form == "measuring" else step_of_fit(model)
+    form = form.removeprefix("measuring")
+    if form == "OverflowGuard":  # compiled here with the step, where `fit` runs it around that
+        skips = rollback.Skips([model.optimizer.skipped_steps])
+        form, take_step = "", rollback.around(take_step, model, skips)
+    step = tf.function(take_step, jit_compile=True, autograph=False)
+    model.optimizer.build(model.trainable_variables)
+    with workloads.traced_for(gpu, form):
+        concrete = step.get_concrete_function(batch)
+        text = _stablehlo(step, batch)
+    arguments = [*tf.nest.flatten(batch), *_captured(concrete)]
+    values = [np.array(argument.numpy()) for argument in arguments]
+    aliases = re.findall(r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", text)
+    return {
+        "stablehlo": text,
+        "arguments": [_recipe(value) for value in values],
+        "feedback": [[int(argument), int(output)] for argument, output in aliases],
+        "iterations": next(i for i, a in enumerate(arguments) if a is inner.iterations.value),
+    }, values
+
+
+def _captured(concrete: Any) -> list[Any]:
+    variables = {id(variable.handle): variable for variable in concrete.variables}
+    return [variables.get(id(tensor), tensor) for tensor in concrete.captured_inputs]
+
+
+def _stablehlo(function: Any, *arguments: Any) -> str:
+    return hlo.without_copies(function.experimental_get_compiler_ir(*arguments)(stage="stablehlo"))
+
+
+def next_token(method: str, large: bool) -> dict[str, Any]:
+    """One trip of a loop that generates text."""
+    model, _ = workloads.compiled(functools.partial(workloads.decoder, large), method)
+    shape = (2, 1, 256, *model.blocks[0].key.kernel.shape[1:])
+    caches = [tf.unstack(tf.zeros(shape, model.compute_dtype)) for _ in model.blocks]
+
+    def step(*arguments: Any) -> Any:
+        logits, updated = model.with_caches(*arguments)
+        return tf.argmax(logits[0, 0]), updated
+
+    function = tf.function(step, jit_compile=True, autograph=False)
+    arguments = (tf.constant([[1]]), caches, tf.constant(9))
+    with workloads.traced_for(large):
+        concrete, text = (
+            function.get_concrete_function(*arguments),
+            _stablehlo(function, *arguments),
+        )
+    values = [np.array(x.numpy()) for x in (*tf.nest.flatten(arguments), *_captured(concrete))]
+    return {"stablehlo": text, "arguments": list(map(_recipe, values)), "feedback": []}
+
+
+def write(exported: dict[str, Any], folder: Path, method: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{method}.json.gz"
+    path.write_bytes(gzip.compress(json.dumps(exported).encode()))
+    print(f"{path}: {path.stat().st_size / 1e6:.2f} MB", flush=True)
+    keras.backend.clear_session()
+
+
+def _recipe(value: np.ndarray) -> dict[str, Any]:
+    """How to make a like array. The weights themselves would take hundreds of megabytes."""
+    recipe: dict[str, Any] = {"shape": value.shape, "dtype": value.dtype.name}
+    if value.size <= _LARGEST_STORED:
+        return {**recipe, "values": value.ravel().tolist()}
+    if value.dtype.kind in "iu":
+        return {**recipe, "below": int(value.max()) + 1}
+    value = value.astype("float32")
+    return {**recipe, "mean": float(value.mean()), "deviation": float(value.std())}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument(
+        "--gpu", action="store_true", help="use the sizes and forms that suit a GPU"
+    )
+    names = [*workloads.MODELS, "generate"]
+    parser.add_argument("--models", nargs="+", choices=names, default=workloads.MODELS)
+    parser.add_argument(
+        "--methods", nargs="+", choices=[*METHODS, *workloads.STORED], default=METHODS
+    )
+    options = parser.parse_args(arguments)
+    for name in options.models:
+        for method in options.methods:
+            wrapper, _, form = method.partition("+")
+            if method in workloads.STORED and name not in _LARGE_MODELS:
+                continue
+            if name == "generate" and method not in (
+                "float32",
+                "stock",
+                "autocast",
+                *workloads.STORED,
+            ):
+                continue  # the others differ only in training
+            if name == "generate":
+                exported = next_token(wrapper, options.gpu)
+            else:
+                build = functools.partial(workloads.MODELS[name], options.gpu)
+                exported, _ = program(*workloads.compiled(build, wrapper), form, options.gpu)
+            write(exported, options.folder / name, method)
+
+
+if __name__ == "__main__":
+    main()

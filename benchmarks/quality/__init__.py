@@ -1,0 +1,1 @@
+"""Gradients and trained models, beside float32 and stock Keras."""

@@ -1,0 +1,1 @@
+"""Times and memory on this machine, on one rank and on several."""

@@ -1,0 +1,1 @@
+"""The models and tasks that are measured. The tests use them too."""

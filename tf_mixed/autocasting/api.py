@@ -1,0 +1,120 @@
+"""`autocast` and `autocast_summary`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from tf_mixed import progress
+from tf_mixed.autocasting import marking, summary
+from tf_mixed.autocasting.check import product_check, samples
+from tf_mixed.autocasting.weights import storage, widening
+from tf_mixed.compare import objectives, probe
+from tf_mixed.compat import keras_layers, tf_traces
+from tf_mixed.diagnosis import layer_policies
+from tf_mixed.errors import UserError
+
+Model = TypeVar("Model", bound=keras.Layer)
+
+
+def autocast(
+    model: Model,
+    sample: Any = None,
+    dtype: Any = "float16",
+    *,
+    keep_float32: Iterable[str | type] = (),
+    check: bool = True,
+) -> Model:
+    """Has a float32 model run its matrix products and convolutions in float16, and returns it.
+
+    Each operand is scaled by a power of two, so that no product overflows, forward or backward.
+    All other ops, the weights, and every tensor that the model's code sees stay float32. No loss
+    scale is needed. Now and then, `fit` compares the model with float32, and moves products whose
+    rounding does harm to float32.
+
+    Args:
+        model: A Keras model or layer under the `"float32"` policy, built or not, quantized or not.
+            Or a built one under `"float16"` or `"bfloat16"`. That computes in the same way from now
+            on. Its frozen weights stay in 16 bits, and the others become float32 as they train.
+        sample: Data as for `fit`, with targets or without. It builds the model, which is then
+            compared with float32 at once, on up to 256 examples.
+        dtype: `"float16"` or `"bfloat16"`, by name or as TensorFlow's or NumPy's type. `"float32"`
+            turns it off.
+        keep_float32: Layers to leave as they are, by name or class, with the layers in them.
+        check: False turns the comparisons during training off.
+    """
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"`model` must be a Keras model or layer. Received: {type(model).__name__}")
+    dtype = _dtype_name(dtype)
+    if not isinstance(check, bool):
+        raise TypeError(f"`check` must be True or False. Received: check={check!r}")
+    if not isinstance(keep_float32, str | type):
+        keep_float32 = list(keep_float32)
+    is_tried = sample is not None and probe.has_call(model)
+    with contextlib.ExitStack() as stack, progress.shown("autocast"):
+        mark = functools.partial(_mark, stack, model, dtype, keep_float32, check)
+        if is_tried and model.built and widening.narrow_layers(model):
+            mark()  # reading the sample may run the model, which in 16 bits could fail
+        data = samples.read(model, sample) if is_tried else []
+        if first := is_tried and samples.first_batch(model, data):
+            probe.build(model, first.x)
+        mark()
+        if first and dtype == "float16" and (outcomes := samples.check(model, data, first)):
+            warnings.warn(product_check.message(model, outcomes), stacklevel=2)
+        if first:
+            with probe.watching(model):  # for the summary
+                objectives.through_call(model, None)(first)
+    tf_traces.retrace_users_of(model.weights)
+    return model
+
+
+def _mark(
+    stack: contextlib.ExitStack, model: keras.Layer, dtype: str, keep_float32: Any, check: bool
+) -> None:
+    """If `stack` ends with an error, it takes all of this back."""
+    kept = dict.fromkeys(keras_layers.preprocessing_layers(model), "it preprocesses")
+    kept |= dict.fromkeys(layer_policies.named(model, keep_float32), "it is in `keep_float32`")
+    stack.enter_context(widening.undone(model, only_on_error=True))
+    stack.enter_context(marking.undone(model, only_on_error=True))
+    if dtype != "float32":
+        _check_policies(model)
+        widening.widen(model)
+    has_frozen = any(not weight.trainable for weight in storage.stored_weights(model))
+    if has_frozen and storage.is_cheap_to_promote(model):
+        storage.promote_trained(model)
+    marking.set_dtype(model, dtype, kept, check)
+
+
+def _dtype_name(dtype: Any) -> str:
+    with contextlib.suppress(TypeError, ValueError):
+        if (name := tf.as_dtype(dtype).name) in ("float16", "bfloat16", "float32"):
+            return str(name)
+    raise UserError(
+        f'`dtype` must be "float16", "bfloat16" or "float32". Received: dtype={dtype!r}'
+    )
+
+
+def _check_policies(model: keras.Layer) -> None:
+    for layer in keras_layers.all_layers(model):
+        if layer.compute_dtype in storage.DTYPES and layer.variable_dtype not in storage.DTYPES:
+            raise UserError(
+                f"`autocast` takes no mixed policy, and '{layer.name}' has the policy "
+                f"{keras_layers.own_policy(layer).name!r}. Build the model without "
+                "`keras.mixed_precision.set_global_policy`, and load the same weights into it."
+            )
+
+
+def autocast_summary(model: keras.Layer) -> str:
+    """A table of the products that `model` has run since `autocast`, with their types.
+
+    It has a row for each product, in the forward pass of one call, and says what the backward pass
+    does for it. The last line counts them.
+    """
+    paths = probe.paths_with_model(model)
+    return summary.table([(paths[x], product) for x in paths for product in marking.products_of(x)])

@@ -1,0 +1,132 @@
+"""Narrows an operand at a given scale, and finds the norms of its slices from the float16 copy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_mixed import floats
+from tf_mixed.autocasting.fusion import recompute
+from tf_mixed.autocasting.products import slices
+from tf_mixed.graph import walk
+from tf_mixed.optimizers.per_layer.backward import linearity
+
+_SIGN = 2**31  # in the bits of a float32
+_MANTISSA = 2**10 - 1  # in those of a float16
+_SMALL_KERNEL, _ROW = 2**22, 2**10
+_MOST_INPUTS = 64  # XLA gives a kernel at most 96
+_OVERFLOWED = 2.0**20  # the magnitude that is assumed for an infinity
+
+
+def narrowed(wide: tf.Tensor, scale: tf.Tensor, inverse_scale: tf.Tensor) -> tf.Tensor:
+    """`wide * scale` in float16. What is not zero stays so, and so shows in the norm.
+
+    Each op here has one large input: XLA stores a float32 tensor that a `where` reads twice. The
+    negations serve as in `backward/casts.py`.
+    """
+    if recompute.follows_row_sum(wide):  # XLA's kernels for those cannot hold a bitcast
+        negative, half = wide * -scale, 0.51 * floats.FLOAT16_SMALLEST
+        lift = tf.maximum(tf.minimum(negative * 2.0**100, half), -half)
+        return -tf.cast(negative + lift, tf.float16)
+    # Less 1, the bits of the smallest positive numbers are the smallest integers, and those of zero
+    # wrap around to the largest. With the sign flipped, the same holds for the negative numbers.
+    lowest = tf.bitcast(inverse_scale * floats.FLOAT16_SMALLEST, tf.uint32)
+    with tf.name_scope(linearity.AS_BITS):
+        bits = tf.maximum(tf.bitcast(wide, tf.uint32) - 1, lowest)
+        bits = tf.maximum(bits + _SIGN, lowest) + (_SIGN + 1)
+    if slices.is_weight(wide):  # nothing widens it again, and XLA might store both signs
+        return tf.cast(tf.bitcast(bits, tf.float32) * scale, tf.float16)
+    return -tf.cast(tf.bitcast(bits, tf.float32) * -scale, tf.float16)
+
+
+def _squares(narrow: tf.Tensor) -> tf.Tensor:
+    """In float32. A NaN does not count: it is none of the scale's doing."""
+    # The magnitudes above infinity are NaNs. This sum makes them, and only them, negative.
+    bits = tf.bitcast(tf.abs(narrow), tf.int16) + _MANTISSA
+    sizes = tf.bitcast(tf.maximum(bits, _MANTISSA) - _MANTISSA, tf.float16)
+    return tf.minimum(tf.square(tf.cast(sizes, tf.float32)), _OVERFLOWED**2)
+
+
+def of_slices(operands: Sequence[tuple[tf.Tensor, Sequence[int]]]) -> list[tf.Tensor]:
+    """The first five fields of `rules.operand_scales.Operands`.
+
+    Each operand comes from `narrowed`, with the axes along which it is cut into slices.
+    """
+    kernels = [i for i, (x, axes) in enumerate(operands) if not axes and _is_small_kernel(x)]
+    found = (x for chunk in _chunks(kernels) for x in _row_sums([operands[i][0] for i in chunk]))
+    shared = dict(zip(kernels, found, strict=True))
+    sums, slice_sizes, sizes = [], [], []
+    for i, (narrow, slice_axes) in enumerate(operands):
+        within = [axis for axis in range(narrow.shape.rank) if axis not in slice_axes]
+        # The rows of a single slice are added up below, in a kernel that all operands share.
+        summed = within if slice_axes else within[-1:]
+        own = shared[i] if i in shared else tf.reduce_sum(_squares(narrow), summed)
+        sums.append(tf.reshape(own, [-1]))
+        slice_sizes.append(count(narrow, within))
+        sizes.append(count(narrow, range(narrow.shape.rank)))
+    largest, smallest, total = _summaries(sums)
+    is_whole = [not slice_axes for _, slice_axes in operands]
+    largest = tf.where(is_whole, total, largest)
+    smallest = tf.where(is_whole & (total > 0), total, smallest)
+    return [*map(tf.sqrt, (largest, smallest, total)), tf.stack(slice_sizes), tf.stack(sizes)]
+
+
+def _chunks(items: Sequence[int]) -> list[Sequence[int]]:
+    return [items[i : i + _MOST_INPUTS] for i in range(0, len(items), _MOST_INPUTS)]
+
+
+def _is_small_kernel(narrow: tf.Tensor) -> bool:
+    """XLA transposes such a weight as it narrows it, and cannot also sum it in that kernel."""
+    return bool(narrow.shape.rank > 2 and 0 < (narrow.shape.num_elements() or 0) <= _SMALL_KERNEL)
+
+
+def _row_sums(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """For each, partial sums of its squares. They share one kernel."""
+    # This order of the axes is that of cuDNN, in which XLA has stored them.
+    flat = [tf.reshape(tf.transpose(x, np.roll(range(x.shape.rank), 1)), [-1]) for x in tensors]
+    rows = [tf.reshape(tf.pad(x, [[0, -x.shape[0] % _ROW]]), [-1, _ROW]) for x in flat]
+    sums = tf.reduce_sum(_squares(tf.concat(rows, 0)), 1)
+    return list(tf.split(sums, [x.shape[0] for x in rows]))
+
+
+def _summaries(vectors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Each vector's maximum, least positive entry and sum. Those of like length share a kernel."""
+    is_long = [walk.estimated_size(vector) > 2**14 for vector in vectors]
+    by_length = ([i for i, x in enumerate(is_long) if x == long] for long in (False, True))
+    groups = [chunk for members in by_length for chunk in _chunks(members)]
+    parts = []
+    for members in groups:
+        table = _padded_stack([vectors[i] for i in members])
+        positive = tf.where(table > 0, table, math.inf)
+        parts.append([tf.reduce_max(table, 1), tf.reduce_min(positive, 1), tf.reduce_sum(table, 1)])
+    order = [i for members in groups for i in members]
+    places = sorted(range(len(order)), key=order.__getitem__)
+    return [tf.gather(tf.concat(field, 0), places) for field in zip(*parts, strict=True)]
+
+
+def _padded_stack(vectors: Sequence[tf.Tensor]) -> tf.Tensor:
+    lengths = [tf.size(v) if v.shape[0] is None else v.shape[0] for v in vectors]
+    is_static = all(isinstance(length, int) for length in lengths)
+    width = max(1, *lengths) if is_static else tf.reduce_max([1, *lengths])
+    return tf.stack([tf.pad(v, [[0, width - n]]) for v, n in zip(vectors, lengths, strict=True)])
+
+
+def count(tensor: tf.Tensor, axes: Sequence[int]) -> tf.Tensor | float:
+    """The number of entries along some axes, and at least 1."""
+    lengths = [tensor.shape[axis] for axis in axes]
+    if None not in lengths:
+        return float(max(math.prod(lengths), 1))
+    known = tf.cast(tf.gather(tf.shape(tensor), list(axes)), tf.float32)
+    return tf.maximum(tf.reduce_prod(known), 1.0)
+
+
+def entry(vector: tf.Tensor, index: int) -> tf.Tensor:
+    return tf.reshape(tf.slice(vector, [index], [1]), [])
+
+
+def peaks(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """As the finite check finds them, so that XLA does it once. That of an empty tensor is 0."""
+    return tf.unstack(tf.maximum(floats.peaks(tensors), 0.0)) if tensors else []

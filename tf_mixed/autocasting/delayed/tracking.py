@@ -1,0 +1,321 @@
+"""Runs the products of a step at remembered scales, and keeps what is needed to judge them.
+
+The kernel that narrows an operand also yields the norms of its slices, so nothing is read twice.
+`rules/operand_scales.py` judges the step by those, and `tf_mixed/autocasting/delayed/retaking.py` takes it again if it
+was unsound. A product that this module declines is measured, as in `operands.py`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Any, NamedTuple, final
+
+import tensorflow as tf
+
+from tf_mixed import floats, scopes
+from tf_mixed.autocasting.delayed import norms, operand_scales, reuse
+from tf_mixed.autocasting.delayed.operand_scales import (
+    FIRST,
+    GRADIENT,
+    MAX_PRODUCTS,
+    Observation,
+    Product,
+)
+from tf_mixed.autocasting.fusion import clusters, recompute
+from tf_mixed.autocasting.fusion.recompute import Reader
+from tf_mixed.autocasting.products import calls, slices
+from tf_mixed.compat import tf_graphs, tf_tapes
+from tf_mixed.graph import walk
+from tf_mixed.graph.axes import Axes
+from tf_mixed.graph.call import Call
+from tf_mixed.optimizers.per_layer.backward import linearity
+
+# The largest slice of an operand gets a norm of one to two times its target. The targets of a
+# product multiply to 2**10.5, so its operands can grow 10 to 40 times before it is unsound.
+_BOTH_TARGETS, _WEIGHT_TARGET = 2.0**10.5, 2.0**6.5
+_OTHER_GRADIENT_GAIN = 16.0  # assumed, from a gradient's entries to its weight gradient's largest
+
+_CURRENT = contextvars.ContextVar["Ledger | None"]("ledger", default=None)
+
+
+class _Operand(NamedTuple):
+    wide: tf.Tensor
+    narrow: tf.Tensor
+    inverse_scale: tf.Tensor
+    slice_axes: Sequence[int]
+    target: float
+    slot: tuple[int, int]  # its role, and the number of the first product that used it
+
+
+class _Entry(NamedTuple):
+    number: int
+    pair: Sequence[_Operand]  # in the backward pass, the gradient comes first
+    terms: tf.Tensor
+    product: tf.Tensor  # in float16
+    result: tf.Tensor
+    is_bounded: bool  # by the norms of two slices
+    forward_products: int  # how many had been traced before it
+    # With a stored weight, `pair` lacks that. These axes then cut the product into slices.
+    result_axes: Sequence[int] | None = None
+
+    @property
+    def is_backward(self) -> bool:
+        return self.pair[0].slot[0] == GRADIENT
+
+
+def current() -> Ledger | None:
+    """That of the step being traced. A loop or a function inside the step has none."""
+    ledger = _CURRENT.get()
+    return ledger if ledger and ledger.graph is tf_graphs.current_graph() else None
+
+
+def _signs_of(tensor: tf.Tensor) -> tf.Tensor | None:
+    ledger = current()
+    return None if ledger is None else ledger.copy_of(tensor, is_unscaled=False)
+
+
+@final
+class Ledger:
+    """The products of one traced step, on one replica.
+
+    Args:
+        levels: A variable, whose first rows are the levels of `rules/operand_scales.py`.
+        measured: The numbers of the products that must be measured.
+    """
+
+    def __init__(self, levels: Any, measured: Container[int]) -> None:
+        self.graph, self.measured = tf_graphs.current_graph(), measured
+        flat = tf.reshape(levels, [-1])
+        self._scales = floats.inverse_power_of_two(flat), floats.floor_to_power_of_two(flat)
+        self._count = 0
+        self._operands: dict[Hashable, _Operand] = {}
+        self._by_origin: dict[Hashable, _Operand] = {}
+        self._forward: dict[int, tuple[_Entry, Sequence[tf.Tensor], Sequence[int]]] = {}
+        self._entries: list[_Entry] = []
+        self._unjudged: list[_Entry] | None = None  # None until `close`
+        self.updates = 0
+
+    def applied(self) -> contextlib.AbstractContextManager[None]:
+        reuse.mask_relus_by(_signs_of)
+        return scopes.assigned(_CURRENT, self)
+
+    def next_number(self) -> int:
+        """Products that stay in float32 take one too, so that no number depends on a shape."""
+        self._count += 1
+        return self._count - 1
+
+    def forward(self, number: int, call: Call, axes: Axes) -> tuple[tf.Tensor, tf.Tensor] | None:
+        """The float16 product and its float32 result, unless it must be measured."""
+        # A depthwise filter has a slice for each channel, and those often lie far apart.
+        if self._declines(number) or "Depthwise" in call.op_type:
+            return None
+        is_weight = list(map(slices.is_weight, call.operands))
+        pair = []
+        for role, how in enumerate(slices.choose(call, axes)):
+            target = _WEIGHT_TARGET if is_weight[role] else _BOTH_TARGETS / _WEIGHT_TARGET
+            target = math.sqrt(_BOTH_TARGETS) if is_weight[0] == is_weight[1] else target
+            pair.append(self._narrowed(call.operands[role], how.scale_axes, target, (role, number)))
+        product, entry = self._multiply(number, call, axes, pair, pair)
+        result_axes = axes.in_result([operand.slice_axes for operand in pair])
+        self._forward[number] = (entry, call.operands, result_axes)
+        return product, entry.result
+
+    def backward(
+        self, number: int, call: Call, axes: Axes, upstream: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor] | None:
+        """As `forward`, for a product in the gradient of the one with this number."""
+        if self.updates or number not in self._forward:
+            return None
+        entry, originals, result_axes = self._forward[number]
+        index = int(call.operands[1] is upstream)
+        saved = [
+            o
+            for o, wide in zip(entry.pair, originals, strict=True)
+            if wide is call.operands[1 - index]
+        ]
+        if not saved or call.operands[index] is not upstream or self._has_other(number, upstream):
+            return None
+        target = _BOTH_TARGETS / max(operand.target for operand in entry.pair)
+        pair = [self._narrowed(upstream, result_axes, target, (GRADIENT, number)), saved[0]]
+        product, entry = self._multiply(number, call, axes, pair[:: -1 if index else 1], pair)
+        return product, entry.result
+
+    def times_stored(
+        self,
+        number: int,
+        call: Call,
+        axes: Axes,
+        run: Callable[[Call, Sequence[tf.Tensor]], tf.Tensor],
+        factor: tf.Tensor | None,
+        is_gradient: bool,
+    ) -> tf.Tensor | None:
+        """The float32 result for data and a float16 weight, times `factor`, unless it is declined.
+
+        The weight has no scale, and is read only by the product. So the result is judged instead.
+        """
+        data, weight = call.operands
+        if self._declines(number) or (is_gradient and self._has_other(number, data)):
+            return None
+        slot = (GRADIENT if is_gradient else FIRST, number)
+        operand = self._narrowed(data, axes.kept(0), _BOTH_TARGETS / _WEIGHT_TARGET, slot)
+        product = run(call, [operand.narrow, weight])
+        inverse_scale = operand.inverse_scale if factor is None else operand.inverse_scale * factor
+        result = recompute.unscaled(product, inverse_scale)
+        terms, result_axes = norms.count(weight, axes.summed(1)), axes.in_result([axes.kept(0)])
+        self._entries.append(
+            _Entry(number, [operand], terms, product, result, True, self._count, result_axes)
+        )
+        return result
+
+    def _declines(self, number: int) -> bool:
+        is_measured = number >= MAX_PRODUCTS or number in self.measured
+        return bool(self.updates) or is_measured or not clusters.will_be_fused()
+
+    def _has_other(self, number: int, upstream: tf.Tensor) -> bool:
+        """Whether the product has had another gradient. It has a scale for only one."""
+        earlier = self._operands.get((GRADIENT, number))
+        return earlier is not None and earlier.wide is not upstream
+
+    def _narrowed(
+        self, wide: tf.Tensor, slice_axes: Sequence[int], target: float, slot: tuple[int, int]
+    ) -> _Operand:
+        """An input of several products, such as attention's, is narrowed once."""
+        is_gradient = slot[0] == GRADIENT
+        key = slot if is_gradient else (_identity_of(wide), tuple(slice_axes), target)
+        if key not in self._operands:
+            scale, inverse_scale = (norms.entry(v, _place_of(slot)) for v in self._scales)
+            reader = Reader.GRADIENT_PRODUCT if is_gradient else Reader.FORWARD_PRODUCT
+            narrow = norms.narrowed(recompute.copy_for(reader, wide), scale, inverse_scale)
+            self._operands[key] = _Operand(wide, narrow, inverse_scale, slice_axes, target, slot)
+            self._by_origin.setdefault(reuse.origin(wide).ref(), self._operands[key])
+        return self._operands[key]
+
+    def _multiply(
+        self, number: int, call: Call, axes: Axes, ordered: list[_Operand], pair: list[_Operand]
+    ) -> tuple[tf.Tensor, _Entry]:
+        product = calls.run(call, [operand.narrow for operand in ordered])
+        inverse_scale = pair[0].inverse_scale * pair[1].inverse_scale
+        result = recompute.unscaled(product, inverse_scale)
+        is_bounded = all(set(o.slice_axes) <= set(axes.kept(i)) for i, o in enumerate(ordered))
+        terms = norms.count(ordered[1].narrow, axes.summed(1))
+        self._entries.append(
+            entry := _Entry(number, pair, terms, product, result, is_bounded, self._count)
+        )
+        return product, entry
+
+    def copy_of(self, tensor: tf.Tensor, is_unscaled: bool = True) -> tf.Tensor | None:
+        """The float16 copy of an operand, widened. None for any other tensor."""
+        if (operand := self._by_origin.get(reuse.origin(tensor).ref())) is None:
+            return None
+        with tf_tapes.not_recorded(), tf.name_scope(linearity.SELF_SCALED):
+            inverse_scale = operand.inverse_scale if is_unscaled else 1.0
+            wide = tf.multiply(
+                tf.cast(operand.narrow, tf.float32), inverse_scale, recompute.UNSCALED
+            )
+            return tf.ensure_shape(tf.reshape(wide, tf.shape(tensor)), tensor.shape)
+
+    def close(
+        self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
+    ) -> tuple[Sequence[tf.Tensor], Observation]:
+        """Judges the products that these gradients need. Any later product is measured.
+
+        It also returns the gradients to apply, in which a bias has a cheaper one.
+        """
+        self.updates += 1
+        if self.updates > 1 or not self._entries:
+            return gradients, Observation.blank()
+        # A tape also differentiates frozen layers. Their norms would keep those products alive.
+        needed = walk.ancestors((g.op for g in gradients), set(self.graph.get_operations()))
+        entries = [e for e in self._entries if not e.is_backward or e.result.op in needed]
+        self._unjudged = [e for e in self._entries if e.is_backward and e.result.op not in needed]
+        operands = list({o.slot: o for entry in entries for o in entry.pair}.values())
+        position = {operand.slot: i for i, operand in enumerate(operands)}
+        self._by_origin = {k: o for k, o in self._by_origin.items() if o.slot in position}
+        stored = [entry for entry in entries if entry.result_axes is not None]
+        fields = norms.of_slices(
+            [(o.narrow, o.slice_axes) for o in operands]
+            + [(entry.product, entry.result_axes or ()) for entry in stored]
+        )
+        own = [field[: len(operands)] for field in fields]
+        own.append(tf.gather(self._scales[1], [_place_of(o.slot) for o in operands]))
+        own.append(tf.constant([operand.target for operand in operands]))
+        measured = operand_scales.Operands(*own)
+        unbounded = [entry for entry in entries if not entry.is_bounded]
+        peaks = dict(zip(map(id, unbounded), self._peaks(unbounded), strict=True))
+        seconds = {id(entry): len(operands) + i for i, entry in enumerate(stored)}
+        if stored:
+            measured, found = operand_scales.with_stored_weights(
+                measured,
+                [position[entry.pair[0].slot] for entry in stored],
+                [field[len(operands) :] for field in fields],
+                tf.stack([entry.terms for entry in stored]),
+            )
+            peaks |= dict(zip(map(id, stored), tf.unstack(found), strict=True))
+        products = [
+            Product(
+                number=entry.number,
+                first=position[entry.pair[0].slot],
+                second=seconds.get(id(entry)) or position[entry.pair[1].slot],
+                terms=entry.terms,
+                is_backward=entry.is_backward,
+                peak=peaks.get(id(entry)),
+                needs_every_slice=entry.forward_products < self._count,
+            )
+            for entry in entries
+        ]
+        other = self._smallest_other_gradient(gradients, variables)
+        observation = operand_scales.observe(measured, list(position), products, other)
+        return [reuse.bias_gradient(g, self.copy_of) for g in gradients], observation
+
+    def _peaks(self, entries: Sequence[_Entry]) -> list[tf.Tensor]:
+        """The largest true magnitude in each result."""
+
+        def is_checked(entry: _Entry) -> bool:
+            """A variable's gradient is read by the finite check, and XLA shares that kernel."""
+            others = (o for o in self._forward[entry.number][0].pair if o is not entry.pair[1])
+            return any(reuse.origin(o.wide).op.type == "ReadVariableOp" for o in others)
+
+        found = norms.peaks([e.result if is_checked(e) else e.product for e in entries])
+        return [
+            peak if is_checked(e) else peak * e.pair[0].inverse_scale * e.pair[1].inverse_scale
+            for e, peak in zip(entries, found, strict=True)
+        ]
+
+    def _smallest_other_gradient(
+        self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
+    ) -> tf.Tensor | float:
+        """Of a matrix that no remembered product reads. A bias may rightly have next to none."""
+        read = {h.ref() for o in self._operands.values() for h in slices.variables_in(o.wide) or ()}
+        handles = {id(outer) for outer, inner in self.graph.captures if inner.ref() in read}
+        others = [
+            gradient
+            for gradient, variable in zip(gradients, variables, strict=True)
+            if len(variable.shape) > 1 and id(floats.backend_value(variable).handle) not in handles
+        ]
+        if not others:
+            return math.inf
+        return tf.reduce_min(norms.peaks(others)) / _OTHER_GRADIENT_GAIN
+
+    def has_judged_all(self) -> bool:
+        """Whether one update knows of every remembered product in use. Ask once it is traced."""
+        if not self._entries:
+            return True
+        if self._unjudged is None or self.updates > 1:
+            return False
+        ends = [*(t.op for t in self.graph.outputs), *tf_graphs.side_effects(self.graph)]
+        used = walk.ancestors(ends, set(self.graph.get_operations()))
+        return not any(entry.result.op in used for entry in self._unjudged)
+
+
+def _place_of(slot: tuple[int, int]) -> int:
+    return slot[0] * MAX_PRODUCTS + slot[1]
+
+
+def _identity_of(tensor: tf.Tensor) -> Hashable:
+    """The same for two tensors that are one batch, flattened twice."""
+    shape = tensor.shape
+    is_flattened = tensor.op.type == "Reshape" and shape.rank == 2 and shape[1]
+    return (tensor.op.inputs[0].ref(), shape[1]) if is_flattened else tensor.ref()

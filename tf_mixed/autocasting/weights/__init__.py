@@ -1,0 +1,1 @@
+"""Frozen weights that stay in 16 bits or quantized, in a model that computes in float32."""

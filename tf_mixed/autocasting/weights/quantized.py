@@ -1,0 +1,61 @@
+"""The gradient of Keras's int8 and int4 layers, whose product runs outside the layer's call."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import keras.src.ops
+import tensorflow as tf
+
+from tf_mixed import scopes
+from tf_mixed.compat import tf_xla
+
+_Context = Callable[[], contextlib.AbstractContextManager[None]]
+_GRADIENT_CONTEXT = contextvars.ContextVar[Callable[[], _Context] | None]("context", default=None)
+
+
+def keras_gradients_under(
+    choose: Callable[[], _Context] | None,
+) -> contextlib.AbstractContextManager[None]:
+    """Calls `choose` after each forward pass for which Keras's own code defines a gradient.
+
+    That gradient then runs under the context that was chosen.
+    """
+    _wrap_custom_gradient()
+    return scopes.assigned(_GRADIENT_CONTEXT, choose)
+
+
+@functools.cache
+def _wrap_custom_gradient() -> None:
+    original = keras.src.ops.custom_gradient
+
+    @tf.autograph.experimental.do_not_convert
+    def custom_gradient(function: Callable[..., Any]) -> Any:
+        if (choose := _GRADIENT_CONTEXT.get()) is None:
+            return original(function)
+
+        @tf.autograph.experimental.do_not_convert
+        def forward(*args: Any) -> Any:
+            result, backward = function(*args)
+            context = choose()
+
+            def gradient(upstream: Any) -> Any:
+                own = backward
+                if (
+                    tf_xla.in_xla()
+                ):  # else XLA keeps each kernel that the forward pass has dequantized
+                    upstream, *weights = tf_xla.shared_barrier([upstream, *args[1:]])
+                    own = function(args[0], *weights)[1]
+                with context():
+                    return own(upstream)
+
+            return result, gradient
+
+        return original(forward)
+
+    keras.src.ops.custom_gradient = custom_gradient

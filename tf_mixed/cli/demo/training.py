@@ -1,0 +1,54 @@
+"""Trains one of the demo's models in one way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_mixed.autocasting.api import autocast
+from tf_mixed.cli.demo.examples import Example
+from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
+
+
+class Way(NamedTuple):
+    name: str
+    policy: str
+    convert: Callable[[keras.Model], keras.Model] = lambda model: model
+    wrap: Callable[[keras.Optimizer], keras.Optimizer] = lambda optimizer: optimizer
+
+
+FLOAT32 = Way("float32", "float32")
+STOCK = Way("stock float16", "mixed_float16", wrap=keras.optimizers.LossScaleOptimizer)
+AUTOCAST = Way("tf_mixed.autocast", "float32", convert=autocast)
+WRAPPER = Way("tf_mixed's optimizer", "mixed_float16", wrap=AdaptiveLossScaleOptimizer)
+
+
+class Outcome(NamedTuple):
+    right: float  # the share of the held-out examples
+    loss: float  # on those
+    skipped: int
+
+
+@np.errstate(over="ignore")  # NumPy would warn of the -1e9 in the middle of the progress bar
+def train(example: Example, way: Way, steps: int, on_step: Callable[[], Any]) -> Outcome:
+    previous = keras.mixed_precision.global_policy()
+    keras.mixed_precision.set_global_policy(way.policy)
+    try:
+        keras.utils.set_random_seed(0)
+        model = way.convert(example.build())
+    finally:
+        keras.mixed_precision.set_global_policy(previous)
+    optimizer = way.wrap(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(1e-2, steps)))
+    model.compile(optimizer, example.loss, jit_compile=True)
+
+    data = tf.data.Dataset.from_tensor_slices((example.x, example.y))
+    data = data.shuffle(len(example.x), seed=0).repeat().batch(128, drop_remainder=True)
+    tick = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: on_step())
+    model.fit(data.take(steps), shuffle=False, verbose=0, callbacks=[tick])
+    outputs = model(example.x_test).numpy()
+    right, loss = example.is_right(outputs).mean(), example.loss(example.y_test, outputs)
+    return Outcome(float(right), float(loss), steps - int(optimizer.iterations.numpy()))

@@ -1,0 +1,84 @@
+"""The parts, weights and policies of a layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import keras.src.ops
+from keras.src.backend.common import stateless_scope
+
+
+def own_policy(layer: keras.Layer) -> keras.DTypePolicy:
+    """Its policy, also where that is one entry of a map."""
+    policy = layer.dtype_policy
+    if not isinstance(policy, keras.dtype_policies.DTypePolicyMap):
+        return policy
+    return policy[layer.path] if layer.path else policy.default_policy
+
+
+def set_own_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
+    """Unlike Keras's setter, it changes no map that other layers share, and quantizes nothing."""
+    vars(layer)["_dtype_policy"] = policy
+
+
+def rounds_inputs_of_logits(layer: keras.Layer) -> bool:
+    """Whether it is a reversible embedding that, being quantized, passes no true gradient on."""
+    return bool(vars(layer).get("inputs_quantizer")) and hasattr(layer, "tie_weights")
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """`model` and the layers in it at any depth, each once, parents first."""
+    return list(model._flatten_layers())
+
+
+def is_keras_layer(layer: keras.Layer) -> bool:
+    """Whether it is exactly one of Keras's own layers, and no model."""
+    return type(layer).__module__.startswith("keras.src.layers")
+
+
+def _is_preprocessing(layer: keras.Layer) -> bool:
+    """Whether it is one of Keras's layers that see data before that is normalized."""
+    return type(layer).__module__.startswith("keras.src.layers.preprocessing")
+
+
+def preprocessor_of(model: keras.Layer) -> keras.Layer | None:
+    """That of a task of KerasHub, whose `fit` passes all data through `preprocess_samples`."""
+    return getattr(model, "preprocessor", None) if hasattr(model, "preprocess_samples") else None
+
+
+def preprocessing_layers(model: keras.Layer) -> list[keras.Layer]:
+    layers = all_layers(model)
+    of_tasks = [found for x in layers if isinstance(found := preprocessor_of(x), keras.Layer)]
+    return [
+        *filter(_is_preprocessing, layers),
+        *(x for layer in of_tasks for x in all_layers(layer)),
+    ]
+
+
+def method_that_runs(layer: keras.Layer) -> str:
+    return "quantized_call" if layer.quantization_mode else "call"
+
+
+def child_layers(layer: keras.Layer) -> list[keras.Layer]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """The weights that `layer` made itself, not those of its children."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def own_statistics(layer: keras.Layer) -> list[keras.Variable]:
+    """Own weights that were created non-trainable, as opposed to frozen later."""
+    return list(layer._non_trainable_variables)
+
+
+def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
+    """The layer or operation that made a symbolic tensor, and its inputs in that call."""
+    operation, node_index, _ = tensor._keras_history
+    return operation, list(operation._inbound_nodes[node_index].input_tensors)
+
+
+def in_stateless_scope() -> bool:
+    return bool(stateless_scope.in_stateless_scope())

@@ -1,0 +1,64 @@
+"""What a model was built and compiled with."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import keras
+import keras.src.ops
+from tensorflow.python.trackable import data_structures
+
+
+def compiled_with(model: keras.Layer, name: Literal["optimizer", "loss"]) -> Any:
+    """Its optimizer or its loss, or None unless it is a compiled model."""
+    return getattr(model, name, None)
+
+
+_SEQUENCES = (list, tuple, data_structures._TupleWrapper)
+_MAPPINGS = (dict, data_structures._DictWrapper)
+_MOST_ITEMS = 256  # of one container. A longer one holds data, such as a vocabulary.
+
+
+def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
+    """`model.optimizer` and any others that the model holds, as a GAN does."""
+    held = [compiled_with(model, "optimizer"), *vars(model).values()]
+    found = (optimizer for value in held for optimizer in _optimizers_in(value, depth=2))
+    return list({id(optimizer): optimizer for optimizer in found}.values())
+
+
+def _optimizers_in(value: Any, depth: int) -> Iterator[keras.Optimizer]:
+    # `isinstance` would ask the value for its class, and so wake a lazy proxy or raise.
+    if issubclass(kind := type(value), keras.Optimizer):
+        yield value
+    elif depth and issubclass(kind, (*_SEQUENCES, *_MAPPINGS)):
+        items = value.values() if issubclass(kind, _MAPPINGS) else value
+        for item in list(itertools.islice(items, _MOST_ITEMS)):
+            yield from _optimizers_in(item, depth - 1)
+
+
+def symbolic_inputs(model: keras.Layer) -> list[keras.KerasTensor]:
+    """The flat inputs of a functional or a built sequential model. Any other has none."""
+    return list(getattr(model, "inputs", None) or ())
+
+
+def input_structure(model: keras.Model) -> Any:
+    """Those inputs as the model was given them, or None."""
+    return getattr(model, "input", None)
+
+
+def output_names(model: keras.Model) -> list[str]:
+    """Those of a functional model. Any other has none."""
+    return list(getattr(model, "output_names", None) or ())
+
+
+def build_symbolically(model: keras.Model, batch: Any) -> None:
+    """Creates the weights, metrics and optimizer state of a compiled model, and runs nothing."""
+    model._symbolic_build(data_batch=batch)
+
+
+def replace_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
+    """Changes a compiled model's optimizer, also in what `model.save` will write."""
+    model.optimizer = model._compile_config.config["optimizer"] = optimizer
+    model.train_function = None

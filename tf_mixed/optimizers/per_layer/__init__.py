@@ -1,0 +1,4 @@
+"""A gradient scale for each layer, which `AdaptiveLossScaleOptimizer` uses.
+
+`scaler.py` holds the state, `backward/` emits the backward pass, and `rules/` move the scales.
+"""
