@@ -12,7 +12,7 @@ demo: .venv/demo
 docs: .venv/docs horovod
 	rm -rf build/pages
 	mkdir -p build/pages
-	cp -R README.md docs notebooks tutorials build/pages
+	cp -R README.md CHANGELOG.md docs notebooks tutorials build/pages
 	$(BIN)/mkdocs build
 
 course: .venv/course

@@ -28,6 +28,7 @@ nav:
       - docs/deployment.md
       - docs/troubleshooting.md
       - docs/reference.md
+      - CHANGELOG.md
   - Background:
       - docs/method.md
       - docs/evidence.md

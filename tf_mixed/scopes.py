@@ -36,5 +36,5 @@ def shadowed(target: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del attributes[name]
+        attributes.pop(name, None)
         attributes.update(saved)

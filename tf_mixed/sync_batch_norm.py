@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import keras
 import keras.src.ops
 import tensorflow as tf
 
-from tf_mixed import floats
+from tf_mixed import floats, world
 from tf_mixed.compat import keras_layers, tf_traces
 
 _LAYERS: weakref.WeakSet[SyncBatchNormalization] = weakref.WeakSet()
@@ -19,7 +18,7 @@ _LATEST_NAMES: dict[str, str] = {}  # of collectives, by the name of their layer
 
 
 @keras.saving.register_keras_serializable(package="tf_mixed")
-class SyncBatchNormalization(BatchNormalizationWithMoments):
+class SyncBatchNormalization(keras.layers.BatchNormalization):
     """`keras.layers.BatchNormalization`, with the statistics of all ranks' batches joined.
 
     Batches may differ in size. Without `hvd.init()` it is the ordinary layer.
@@ -29,6 +28,11 @@ class SyncBatchNormalization(BatchNormalizationWithMoments):
         if fused is not False:
             raise ValueError("SyncBatchNormalization does not support `fused`. Leave it out.")
         super().__init__(**kwargs)
+        if not hasattr(super(), "_moments"):
+            raise RuntimeError(
+                f"SyncBatchNormalization cannot work with Keras {keras.__version__}, whose batch "
+                "normalization has changed. Upgrade tf-mixed."
+            )
         self.collective_name = ""  # by which the ranks match their layers
         self._is_loaded = False
         _LAYERS.add(self)
@@ -42,19 +46,17 @@ class SyncBatchNormalization(BatchNormalizationWithMoments):
             tf_traces.retrace_users_of(self.weights)
         self.collective_name = _LATEST_NAMES[self.name] = name
 
-    def moments(self, inputs: tf.Tensor, mask: Any, axes: list[int]) -> Any:
-        horovod = sys.modules.get("tf_mixed.horovod")
+    def _moments(self, inputs: tf.Tensor, mask: Any) -> Any:
         # A stateless scope means shape inference or a diagnosis, which a rank may run alone.
-        if horovod is None or not horovod.is_initialized() or keras_layers.in_stateless_scope():
-            return None
-        if not (team := horovod.team.Team()).is_distributed:
-            return None
+        team = None if keras_layers.in_stateless_scope() else world.team()
+        if team is None or not team.is_distributed:
+            return super()._moments(inputs, mask)
         if not self.collective_name:
             # If this rank alone has loaded the layer again, the others still use its old name.
             inherited = _LATEST_NAMES.get(self.name) if self._is_loaded else None
-            self.name_collective(inherited or horovod.team.new_prefix("sum"))
+            self.name_collective(inherited or team.new_prefix("sum"))
         summing = team.differentiable_sum(self.collective_name)
-        weights = tf.ones_like(inputs)
+        weights, axes = tf.ones_like(inputs), self._reduction_axes
         if mask is not None:
             weights *= tf.cast(mask, inputs.dtype)[..., None]
             inputs = tf.where(weights > 0, inputs, tf.zeros_like(inputs))
@@ -72,22 +74,3 @@ def owners_of(variables: Sequence[Any]) -> list[SyncBatchNormalization]:
     owners = {id(weight.value): layer for layer in _LAYERS for weight in layer.weights}
     found = (owners.get(id(floats.backend_value(variable))) for variable in variables)
     return list(dict.fromkeys(filter(None, found)))
-
-
-class BatchNormalizationWithMoments(keras.layers.BatchNormalization):
-    """Abstract: opens the place where batch normalization computes its statistics."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        if not hasattr(super(), "_moments"):
-            raise RuntimeError(
-                f"{type(self).__name__} cannot work with Keras {keras.__version__}, whose batch "
-                "normalization has changed. Upgrade tf-mixed."
-            )
-
-    def moments(self, inputs: tf.Tensor, mask: Any, axes: list[int]) -> Any:
-        """The mean and variance, or None to leave them to Keras."""
-        raise NotImplementedError
-
-    def _moments(self, inputs: tf.Tensor, mask: Any) -> Any:
-        return self.moments(inputs, mask, self._reduction_axes) or super()._moments(inputs, mask)

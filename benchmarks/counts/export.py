@@ -36,10 +36,10 @@ _LARGEST_STORED = 1000
 
 
 def step_of_fit(model: keras.Model) -> Callable[[Any], Any]:
-    """Under `autocast`, `fit` runs the step at remembered scales."""
+    """Under `autocast`, `fit` runs the step at delayed scales."""
     if not marking.is_on(model):
         return model.train_step
-    return retaking.step_with_ledger(model, frozenset(), [])
+    return retaking.step_with_tracker(model, frozenset(), [])
 
 
 def program(

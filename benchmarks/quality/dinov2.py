@@ -13,7 +13,7 @@ from sklearn import datasets
 
 import tf_mixed
 from benchmarks.common import measuring
-from tf_mixed.autocasting import payoff
+from tf_mixed.compare import modes
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
     exact = model(x)
     for sample in (None, x):
         tf_mixed.autocast(model, sample)
-        with payoff.ignored():  # as in a compiled step on a card
+        with modes.cost_ignored():  # as in a compiled step on a card
             error = measuring.worst_error([model(x)], [exact])
         count = tf_mixed.autocast_summary(model).splitlines()[-1]
         print(f"{'With' if sample else 'Without'} a sample, the output is {error:.2%} off. {count}")

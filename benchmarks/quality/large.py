@@ -21,7 +21,7 @@ import tensorflow as tf
 import tf_mixed
 from benchmarks.common import measuring, timing
 from tf_mixed import floats
-from tf_mixed.compat import keras_layers, tf_graphs
+from tf_mixed.compat import keras_layers, patches
 from tutorials import flan_t5
 
 # The policy under which the model is loaded.
@@ -144,7 +144,8 @@ def _sum_as_a_card() -> None:
         return widened
 
     for op_type in ("BatchMatMulV2", "Conv2D", "Einsum", "MatMul"):
-        tf_graphs.wrap_op_function(op_type, wrap)
+        for owner, name in patches.places_of(op_type):
+            setattr(owner, name, wrap(getattr(owner, name)))
 
 
 def compare(name: str, methods: list[str]) -> None:

@@ -20,7 +20,6 @@ from benchmarks.common import measuring, timing
 from benchmarks.quality import training
 from tf_mixed.autocasting import marking
 from tf_mixed.cli.demo import images
-from tf_mixed.compat import keras_layers
 from tutorials import flan_t5
 
 POLICIES = {
@@ -149,7 +148,7 @@ def _trained(
 def _share_in_16_bits(model: keras.Model) -> str:
     if not marking.is_on(model):
         return "none" if model.compute_dtype == "float32" else "all"
-    types = [p.dtype for x in keras_layers.all_layers(model) for p in marking.products_of(x)]
+    types = [d.dtype for _, log in marking.marks_in(model).values() for d in log.decisions]
     return f"{types.count('float16')} of {len(types)}"
 
 

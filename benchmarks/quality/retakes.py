@@ -9,12 +9,12 @@ import tf_mixed
 from benchmarks.common import measuring, timing
 from benchmarks.quality import training
 from benchmarks.zoo import architectures, tasks
+from tf_mixed.autocasting.delayed.scale_history import ScaleHistory
 from tf_mixed.cli.demo import images
-from tf_mixed.optimizers.base import memory_of
 
 
 def _measured(optimizer: keras.Optimizer) -> str:
-    return str(int(memory_of(optimizer).levels.numpy()[-1].sum()))
+    return str(int(ScaleHistory.of(optimizer).divisors.numpy()[-1].sum()))
 
 
 def _trained(task: tasks.Task) -> list[str]:
@@ -44,5 +44,5 @@ def retakes() -> None:
     data = images.fashion_mnist(training.FOLDER)
     rows = [_trained(make(data)) for make in (training.small_convnext, training.lora)]
     timing.table([f"{training.STEPS} steps", "accuracy", "retaken", "measured for good"], rows)
-    header = ["error of the whole gradient", "measured", "remembered", "measured for good"]
+    header = ["error of the whole gradient", "measured", "delayed", "measured for good"]
     timing.table(header, list(map(_gradient_errors, architectures.REAL)))

@@ -10,8 +10,8 @@ import tf_mixed
 from benchmarks.zoo import models
 from tests.helpers import cases, tools
 from tf_mixed import devices, finite
-from tf_mixed.autocasting import payoff
 from tf_mixed.autocasting.fusion import clusters
+from tf_mixed.compare import modes
 from tf_mixed.graph import walk
 
 X = models.normal(8, 6, 16)
@@ -85,7 +85,7 @@ def test_on_a_card_a_product_that_cannot_gain_stays_in_float32(shape, mode, reas
         return tf_mixed.autocast_summary(layer)
 
     assert reason in summary()
-    with payoff.ignored():
+    with modes.cost_ignored():
         assert "1 of 1 products" in summary()
 
 

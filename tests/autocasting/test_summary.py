@@ -12,7 +12,7 @@ from keras.src.backend.tensorflow import rnn
 
 import tf_mixed
 from benchmarks.zoo import models
-from tests.helpers import cases
+from tests.helpers import cases, tools
 from tests.helpers.cases import Custom, chain, dense
 from tf_mixed.graph import walk
 
@@ -178,3 +178,33 @@ def test_training_and_predicting_count_each_product_once():
     model.fit(X, X[:, :4], batch_size=5, validation_data=(X, X[:, :4]), verbose=0)
     model.predict(X, verbose=0)
     assert len(rows_of(model)) == 2
+
+
+def test_asking_for_it_leaves_the_model_s_losses_and_tensors_alone():
+    def noting(self, x):
+        self.latest = self.part(x)
+        self.add_loss(tf.reduce_sum(self.latest))
+        return self.latest
+
+    model, x = chain(X, layer := Custom(noting, part=dense("part")))
+    tf_mixed.autocast(model)(x)
+    before = [layer.latest, *model.losses]
+    assert len(rows_of(model)) == 2
+    tools.assert_same([layer.latest, *model.losses], before)
+
+
+def test_a_model_that_only_runs_eagerly_says_what_is_not_listed():
+    layer = Custom(lambda _, x: (x @ KERNEL) * x.numpy().max())
+    tf_mixed.autocast(layer)(tf.constant(X))
+    assert [row.forward for row in rows_of(layer)] == ["float16"]
+    assert "Fused and sparse products are not listed" in tf_mixed.autocast_summary(layer)
+
+
+def test_a_fused_product_belongs_to_its_layer_in_a_function_and_in_a_part():
+    inner = sparse()[0].layers[1]
+    function = tf.function(inner)
+    model, x = chain(X, Custom(lambda _, x: function(x), "outer", inner=inner))
+    for _ in range(2):
+        tf_mixed.autocast(model)(x)
+        model(x)
+        assert [row.layer for row in rows_of(model) if "Sparse" in row.op] == [inner.path]

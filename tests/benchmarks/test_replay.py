@@ -9,7 +9,7 @@ import pytest
 from benchmarks.counts import export, hlo, limits, replay
 from benchmarks.zoo import workloads
 from tests.helpers import tools
-from tf_mixed.autocasting import payoff
+from tf_mixed.compare import modes
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ from tf_mixed.autocasting import payoff
 def test_a_replay_gives_tensorflow_s_numbers(method):
     wrapper, _, form = method.partition("+")
     model, batch = workloads.compiled(functools.partial(workloads.chain, 2), wrapper)
-    with payoff.ignored():  # on a card, products this small would stay in float32
+    with modes.cost_ignored():  # on a card, products this small would stay in float32
         program, values = export.program(model, batch, form)
     places = {
         i: kernel

@@ -10,7 +10,7 @@ import pytest
 from tests.helpers import tools
 from tf_mixed import cli
 from tf_mixed.cli.demo import examples, images, verdict
-from tf_mixed.cli.demo.training import AUTOCAST, FLOAT32, STOCK, Outcome
+from tf_mixed.cli.demo.training import AUTOCAST, FLOAT32, STOCK, Score
 
 
 @pytest.mark.slow
@@ -44,7 +44,7 @@ def test_stock_float16_fails_where_one_line_does_not(monkeypatch):
 )
 def test_the_verdict_follows_the_figures(shares, finding, summary):
     ways, example = (FLOAT32, STOCK, AUTOCAST), examples.houses()
-    outcomes = {way: Outcome(share, 1.0, 0) for way, share in zip(ways, shares, strict=True)}
+    outcomes = {way: Score(share, 1.0, 0) for way, share in zip(ways, shares, strict=True)}
     text = verdict.of_one(example, outcomes)
     assert finding in text and (example.trap in text) == (shares[1] == 0.5)
     assert verdict.of_all([outcomes]).endswith(summary)

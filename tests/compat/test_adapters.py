@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import re
 from functools import partial
 from pathlib import Path
 
@@ -13,15 +12,16 @@ import tensorflow as tf
 from keras import layers
 
 from tests.helpers import hub, tools
-from tf_mixed import floats, internals, scopes, sync_batch_norm
+from tf_mixed import floats, scopes, sync_batch_norm
+from tf_mixed.autocasting import gradients
 from tf_mixed.autocasting.fusion import clusters
 from tf_mixed.autocasting.products import (
-    gradients,
+    callers,
+    calls,
     multiplying,
     stored_products,
-    vectorization,
 )
-from tf_mixed.autocasting.weights import adapters, quantized, storage, widening
+from tf_mixed.autocasting.weights import adapters, quantized, widening
 from tf_mixed.compare import eager, objectives, probe
 from tf_mixed.compat import (
     keras_layers,
@@ -33,30 +33,28 @@ from tf_mixed.compat import (
     tf_xla,
 )
 from tf_mixed.diagnosis import advice, copying, layer_policies
-from tf_mixed.fit import hooks, stages
+from tf_mixed.fit import stages
 from tf_mixed.graph import effects
 from tf_mixed.horovod import collectives, layer_state, scores, sharing
+from tf_mixed.horovod import optimizer as distributing
 from tf_mixed.horovod.callbacks import learning_rate, resuming
-from tf_mixed.optimizers import base, saving
+from tf_mixed.optimizers import base, saving, update
 from tf_mixed.optimizers.per_layer.backward import emit, trace
 
 
-def test_every_adapter_is_tested_here():
-    tree = ast.parse(Path(internals.__file__).read_text())
-    names = {n.name for n in tree.body if isinstance(n, ast.FunctionDef | ast.ClassDef)}
-    used = set(re.findall(r"internals\.(\w+)", Path(__file__).read_text()))
-    assert {name for name in names if not name.startswith("_")} - used == set()
-
-
-def test_no_other_file_can_miss_an_attribute_silently():
-    """Ruff keeps private names out of them."""
-    found = []
-    for path in set((tools.ROOT / "tf_mixed").rglob("*.py")) - {Path(internals.__file__)}:
-        for node in ast.walk(ast.parse(text := path.read_text())):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == "getattr":
-                found += [f"{path}:{node.lineno}"] * (len(node.args) == 3)
-        found += [path] * ("keras.src" in text or "tensorflow.python" in text)
-    assert not found
+def test_every_shared_adapter_and_every_function_that_may_miss_an_attribute_is_tested_here():
+    """The loss of a private name raises an error. That of an attribute with a default would not."""
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("*.py"))
+    untested = []
+    for path in (tools.ROOT / "tf_mixed").rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if not isinstance(node, ast.FunctionDef) or node.name.startswith("_"):
+                continue
+            found = (x for x in ast.walk(node) if isinstance(x, ast.Call) and len(x.args) == 3)
+            has_default = any(ast.unparse(call.func) == "getattr" for call in found)
+            if has_default or path.parent.name == "compat":
+                untested += [node.name] * (f".{node.name}" not in tests)
+    assert not untested
 
 
 def test_xla_context():
@@ -94,76 +92,6 @@ def test_a_body_belongs_to_its_function_s_graph():
     assert tf_graphs.function_graph() is None
 
 
-def test_calls_of_functions_are_seen_and_the_frozen_ones_told_apart(monkeypatch):
-    kind, seen = internals.concrete_function.ConcreteFunction, []
-    monkeypatch.setattr(kind, "_call_flat", kind._call_flat)  # to be restored
-    tf_traces.after_function_calls(lambda graph, is_frozen: seen.append((graph, is_frozen)))
-    function, x = tf.function(lambda x: x * x), tf.Variable(1.0)
-    with tf.GradientTape() as tape:
-        y = function(x)
-    tape.gradient(y, x)
-    tf.function(lambda: tf.gradients(function(x), x)).get_concrete_function()
-    (concrete := function.get_concrete_function(x))(x)
-    assert [is_frozen for _, is_frozen in seen] == [False] * 4 + [True]
-    assert seen[0][0] is seen[-1][0] is concrete.graph
-
-
-def test_tapes_are_told_of_another_op_than_the_one_that_ran():
-    x = tf.constant(2.0)
-    with tf.autodiff.ForwardAccumulator(x, x) as accumulator, tf.GradientTape() as tape:
-        tape.watch(x)
-        with tf_tapes.not_recorded():
-            y = x * x
-        gradients.record_on_tapes(y, [x], lambda upstream: [7 * upstream])
-    assert (tape.gradient(y, x), accumulator.jvp(y)) == (7, 14)
-
-
-def annotated(x):
-    return gradients.annotated_identity([x * x, x], '["a test", null]', is_exported=True)
-
-
-def sevenfold(op):
-    is_ours = gradients.annotation_of(op) == '["a test", null]'
-    return (lambda _, upstream, *others: [None, 7 * upstream]) if is_ours else None
-
-
-def test_an_annotated_op_has_our_gradient_in_a_graph_and_in_an_export(monkeypatch, tmp_path):
-    for owner, name in [
-        (internals.ops, "get_gradient_function"),
-        (internals.save, "_iterate_op_types"),
-    ]:
-        monkeypatch.setattr(owner, name, getattr(owner, name))  # to be restored
-    module, x = tf.Module(), tf.Variable(2.0)
-    module.run = tf.function(annotated, [tf.TensorSpec([])])
-
-    def slope(function):
-        with tf.GradientTape() as tape:
-            y = function(x)
-        return tape.gradient(y, x)
-
-    gradients.export_gradients(sevenfold)
-    tf.saved_model.save(module, str(tmp_path))
-    assert slope(tf.saved_model.load(str(tmp_path)).run) == 7
-    gradients.override_gradients(sevenfold)
-    assert slope(module.run) == 7
-
-
-def test_vectorization_asks_us(monkeypatch):
-    monkeypatch.setattr(internals.pfor, "_create_op", internals.pfor._create_op)  # to be restored
-    converters = internals.pfor._pfor_converter_registry
-    monkeypatch.setitem(converters, "IdentityN", converters["IdentityN"])
-    vectorization.override_vectorization(
-        lambda op, vectorize: sevenfold(op) and vectorize(lambda _, x: 7 * x),
-        lambda op: 5 * op.inputs[0] if op.type == "Sin" else None,
-    )
-
-    @tf.function
-    def mapped(xs):
-        return tf.vectorized_map(lambda x: annotated(x) + tf.sin(x), xs)
-
-    assert mapped(tf.constant([1.0, 2.0])).numpy().tolist() == [12, 24]
-
-
 def test_xla_rounds_to_a_power_of_two():
     function = tf.function(floats.without_mantissa, jit_compile=True)
     assert function(tf.constant([0.7, 1.4, 1.6, 0])).numpy().tolist() == [0.5, 1, 2, 0]
@@ -177,49 +105,6 @@ def test_the_format_of_a_list_s_elements():
         return emit.element_dtype(tf.ones(1)) == tf.float32
 
     assert formats()
-
-
-def test_an_op_s_function_is_wrapped_and_knows_its_caller():
-    callers, is_on = [], True
-
-    def wrap(original):
-        def noting(*args, **kwargs):
-            if is_on:
-                callers.append(callers.caller())
-            return original(*args, **kwargs)
-
-        # As if it were the package's, whose own frames are passed over.
-        return type(noting)(
-            noting.__code__,
-            {"__name__": "tf_mixed.test", "internals": internals},
-            closure=noting.__closure__,
-        )
-
-    def seen_in(function):
-        callers.clear()
-        function(tf.eye(2))
-        return callers
-
-    def solve(x):
-        return tf.raw_ops.MatrixTriangularSolve(matrix=x, rhs=x)
-
-    def differentiated(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = tf.linalg.cholesky(x)
-        tape.gradient(y, x)
-
-    def loop(x):
-        tf.while_loop(lambda _: True, lambda x: [solve(solve(x))], [x], maximum_iterations=2)
-
-    tf_graphs.wrap_op_function("MatrixTriangularSolve", wrap)
-    assert seen_in(solve) == [callers.Caller(False, False, False, None)]
-    assert seen_in(lambda x: tf.linalg.lstsq(x, x))[0].is_numerical_routine
-    assert seen_in(differentiated)[0].is_transformation
-    assert seen_in(tf.custom_gradient(lambda x: (solve(x), lambda g: g)))[0].has_custom_gradient
-    places = [caller.place_in_loop for caller in seen_in(loop)]
-    is_on = False
-    assert places[:2] == places[2:] and places[0] != places[1]
 
 
 def test_the_gradient_of_an_op_that_never_ran():
@@ -272,22 +157,11 @@ def test_traces_by_key_and_eager_functions():
     for key in "aba":
         with tf_traces.traced_as(key):
             function()
-    with eager.functions_run_eagerly():
+    with eager.repeatable():
         function()
         assert tf.function(lambda: tf.constant(tf_xla.in_xla()), jit_compile=True)()
     function()
     assert traces == [False, False, True, False]
-
-
-def test_ops_are_seen_and_random_ones_replaced():
-    seen = []
-    with eager.random_ops_by(lambda kind, shape, dtype: seen.append(kind) or tf.ones(shape)):
-        for module in (tf.random, keras.random):
-            module.uniform([2]), module.normal([2]), module.truncated_normal([2])
-    with tf_tapes.after_each_op(lambda op_type, *_: seen.append(op_type)):
-        tf.sin(1.0)
-    tf.sin(tf.random.normal([2]))
-    assert seen == [*("uniform", "normal", "truncated") * 2, "Sin"]
 
 
 def test_optimizer_internals():
@@ -311,9 +185,9 @@ def test_what_optimizers_hold():
 
     for optimizer in (sgd, keras.optimizers.RMSprop(momentum=0.5)):
         optimizer.apply([tf.constant(1.0)], [variable := keras.Variable(0.0)])
-        (velocity,) = learning_rate.velocities(optimizer)
+        (velocity,) = learning_rate.velocities_of(optimizer)
         assert abs(velocity.numpy()) == abs(variable.numpy()) > 0
-    assert learning_rate.velocities(adam) == []
+    assert learning_rate.velocities_of(adam) == []
 
 
 def test_float8_scales_are_overwritten():
@@ -330,8 +204,8 @@ def test_reduced_gradients_are_applied_once_and_within_a_conditional(mirrored):
         sgd.build([variable])
 
     def merged(strategy):
-        update = lambda: update.apply_reduced(sgd, [tf.constant(1.0)], [variable])  # noqa: E731
-        tf.cond(variable > 0, update, lambda: None)
+        apply = lambda: update.apply_reduced(sgd, [tf.constant(1.0)], [variable])  # noqa: E731
+        tf.cond(variable > 0, apply, lambda: None)
 
     tf.function(
         lambda: mirrored.run(lambda: tf.distribute.get_replica_context().merge_call(merged))
@@ -406,9 +280,10 @@ def test_the_symbolic_side_of_a_model():
     assert keras_models.symbolic_inputs(Block()) == keras_models.output_names(Block()) == []
     layer, (given,) = keras_layers.producer(model.output)
     assert layer is dense and given is x
-    with probe.retyped(x, "int8"), probe.retyped(model.layers[0], "int8"):
-        assert x.dtype == model.layers[0].dtype == "int8"
-    assert x.dtype == "float32"
+    nested = keras.Sequential([keras.Input((1,), dtype="float16"), layers.Dense(1)])
+    with probe.under_float32_policies(keras.Sequential([keras.Input((1,)), nested])):
+        assert nested.inputs[0].dtype == keras_layers.child_layers(nested)[0].dtype == "float32"
+    assert nested.inputs[0].dtype == "float16"
 
 
 def test_copies_keep_what_a_config_loses():
@@ -444,33 +319,10 @@ def test_a_compiled_model(tmp_path):
     assert type(keras.saving.load_model(tmp_path / "a.keras").optimizer) is keras.optimizers.Adam
 
 
-def test_an_epoch_s_logs():
-    model = keras.Sequential([layers.Dense(1)])
-    model.compile("sgd", "mse", run_eagerly=True)
-    hooks.on_epoch_logs(model, lambda logs, original: {**original(logs), "more": 1})
-    assert model.fit(X, X, verbose=0).history["more"] == [1]
-    hooks.on_epoch_logs(model, None)
-    assert list(model.fit(X, X, verbose=0).history) == ["loss"]
-
-
 def test_the_stateless_scope():
     with keras.StatelessScope():
         assert keras_layers.in_stateless_scope()
     assert not keras_layers.in_stateless_scope()
-
-
-def test_batch_normalization_takes_the_given_moments(monkeypatch):
-    class Given(sync_batch_norm.BatchNormalizationWithMoments):
-        def moments(self, inputs, mask, axes):
-            assert list(axes) == [0]
-            return tf.constant([-5.0]), tf.constant([4.0])
-
-    layer = Given(momentum=0.0, epsilon=0.0)
-    tools.assert_close(layer(X, training=True), 3 * X)
-    assert tools.values([layer.moving_mean, layer.moving_variance]) == [-5, 4]
-    monkeypatch.delattr(layers.BatchNormalization, "_moments")
-    with pytest.raises(RuntimeError, match="Upgrade tf-mixed"):
-        Given()
 
 
 def test_the_side_effects_of_a_trace():
@@ -484,8 +336,10 @@ def test_what_an_optimizer_keeps_for_a_variable():
     variables = [keras.Variable(np.ones(size, "float32")) for size in (1, 2)]
     optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(1.0, 9), use_ema=True)
     optimizer.build(variables)
-    assert [slot.shape for slot in sharing.slots(optimizer, variables[1])] == [(2,)] * 3
-    assert optimizer.has_schedule(optimizer) and not optimizer.has_schedule(keras.optimizers.SGD())
+    assert [slot.shape for slot in sharing.slots_of(optimizer, variables[1])] == [(2,)] * 3
+    assert distributing.has_schedule(optimizer) and not distributing.has_schedule(
+        keras.optimizers.SGD()
+    )
     others = [keras.optimizers.SGD(rate) for rate in (lambda: 0.1, 0.1)]
     assert list(map(resuming.has_settable_rate, [optimizer, *others])) == [False, False, True]
 
@@ -508,17 +362,6 @@ def test_the_variables_that_an_op_writes():
     ops = function.get_concrete_function().graph.get_operations()
     (handle,) = (handle for op in ops for handle in effects.written_handles(op))
     assert effects.variable_dtype(handle) == tf.float64
-
-
-def test_all_functions_are_traced_anew():
-    traces = []
-    function = tf.function(lambda: traces.append(None))
-    function()
-    with tf_traces.traces_kept():
-        tf_traces.retrace_all_functions()
-        function()
-    function()
-    assert len(traces) == 2
 
 
 def test_variables_are_restored():
@@ -592,8 +435,8 @@ def test_the_gradient_of_a_quantized_layer_runs_in_a_context():
             lambda: lambda: contextlib.nullcontext(entered.append(1))
         ):
             y = dense(x)
-        assert storage.has_open_tape()
-    assert not entered and not storage.has_open_tape()
+    assert not entered and keras_layers.is_quantized(dense)
+    assert keras_layers.policy_like(dense, "bfloat16").name == "int8_from_bfloat16"
     assert tape.gradient(y, x) is not None and entered
 
 
@@ -613,29 +456,6 @@ def test_where_a_functional_model_holds_types():
     assert keras.Model.from_config(model.get_config())(X).dtype == "float64"
 
 
-def test_only_the_traces_that_read_a_changed_variable_are_dropped():
-    variables = [keras.Variable(1.0, dtype="float16") for _ in range(2)]
-    traced = []
-    functions = [
-        tf.function(lambda i=i: traced.append(i) or variables[i].value + 0) for i in (0, 1)
-    ]
-
-    def traces():
-        for function in functions * 2:
-            function()
-        return [traced.count(0), traced.count(1)]
-
-    assert traces() == [1, 1]
-    tf_traces.retrace_users_of(variables[:1])
-    assert traces() == [2, 1]
-    tf_traces.set_replaced(variables[1], True)
-    tf_traces.set_replaced(variables[1], False)
-    assert traces() == [2, 1]
-    storage.widen_variable(variables[1])
-    assert traces() == [2, 2] and functions[1]().dtype == "float32"
-    assert tf_traces.variable_behind(variables[1]).dtype == variables[1].dtype == "float32"
-
-
 def test_a_float16_product_with_a_float32_result():
     @tf.function(jit_compile=True)
     def squared(x):
@@ -648,8 +468,7 @@ def test_a_float16_product_with_a_float32_result():
 def test_what_a_model_knows_of_its_scores_and_its_epoch():
     model, metric = keras.Sequential([layers.Dense(1)]), keras.metrics.MeanAbsoluteError()
     model.compile("sgd", "mse", metrics=[metric], run_eagerly=True)
-    with hooks.final_logs_edited(model, lambda logs: logs | {"loss": 7.0}):
-        assert model.evaluate(X, X, verbose=0)[0] == 7
+    model.evaluate(X, X, verbose=0)
     assert scores.single_metrics(model)[1:] == [metric]
     assert resuming.restored_epoch(model) is None
     resuming.set_restored_epoch(model, 2)
@@ -669,3 +488,114 @@ def test_a_step_between_two_ops_outlives_grappler():
     for is_ordered in (False, True):
         found = tools.executed_ops(partial(function, tf.constant(X), is_ordered))
         assert ("NoOp" in found) == is_ordered
+
+
+def test_calls_of_functions_are_seen_and_the_frozen_ones_told_apart():
+    seen, function, x = [], tf.function(lambda x: x * x), tf.Variable(1.0)
+    handler = calls.Handler(None, note_function=lambda *call: seen.append(call))
+    with calls.handled_by(handler, "a test"):
+        with tf.GradientTape() as tape:
+            y = function(x)
+        tape.gradient(y, x)
+        tf.function(lambda: tf.gradients(function(x), x)).get_concrete_function()
+        (concrete := function.get_concrete_function(x))(x)
+    assert [is_frozen for _, is_frozen in seen] == [False] * 4 + [True]
+    assert seen[0][0] is seen[-1][0] is concrete.graph
+
+
+def factor(value):
+    return lambda settings, tensors, upstream: [value * upstream]
+
+
+RULE = gradients.Rule("a test", factor(7), portable=factor(5))
+
+
+def square_with_rule(x):
+    with tf_tapes.not_recorded():
+        y = x * x
+    return gradients.attach(RULE, None, y, [x])
+
+
+def test_tapes_are_told_of_another_op_than_the_one_that_ran():
+    x = tf.constant(2.0)
+    with tf.autodiff.ForwardAccumulator(x, x) as accumulator, tf.GradientTape() as tape:
+        tape.watch(x)
+        y = square_with_rule(x)
+    assert (tape.gradient(y, x), accumulator.jvp(y)) == (7, 14)
+
+
+def test_an_annotated_op_has_our_gradient_in_a_graph_and_another_in_an_export(
+    monkeypatch, tmp_path
+):
+    gradients.install(RULE)
+    module, x = tf.Module(), tf.Variable(2.0)
+    module.run = tf.function(square_with_rule, [tf.TensorSpec([])], autograph=False)
+
+    def slope(function):
+        with tf.GradientTape() as tape:
+            y = function(x)
+        return tape.gradient(y, x)
+
+    tf.saved_model.save(module, str(tmp_path))
+    assert slope(module.run) == 7
+    monkeypatch.delitem(gradients._RULES, RULE.name)  # as in a process without the package
+    assert slope(tf.saved_model.load(str(tmp_path)).run) == 5
+
+
+def test_a_product_knows_its_caller():
+    seen = []
+
+    def multiply(call, origin):
+        seen.append((origin, callers.has_custom_gradient(0), callers.place_in_loop()))
+        return calls.run(call)
+
+    def seen_in(function):
+        seen.clear()
+        with calls.handled_by(calls.Handler(multiply), "a test"):
+            function(tf.eye(2))
+        return seen
+
+    def differentiated(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.linalg.inv(x)
+        tape.gradient(y, x)
+
+    def loop(x):
+        tf.while_loop(lambda _: True, lambda x: [x @ x @ x], [x], maximum_iterations=2)
+
+    assert seen_in(lambda x: x @ x) == [(callers.Origin.MODEL, False, None)]
+    assert seen_in(lambda x: tf.linalg.lstsq(x, x))[0][0] is callers.Origin.NUMERICAL_ROUTINE
+    assert seen_in(differentiated)[0][0] is callers.Origin.TRANSFORMATION
+    assert seen_in(tf.custom_gradient(lambda x: (x @ x, lambda g: g)))[0][1]
+    places = [place for *_, place in seen_in(loop)]
+    assert places[:2] == places[2:] and places[0] != places[1]
+
+
+def test_ops_are_seen():
+    seen = []
+    with tf_tapes.after_each_op(lambda op_type, *_: seen.append(op_type)):
+        tf.sin(1.0)
+    tf.cos(1.0)
+    assert seen == ["Sin"]
+
+
+@pytest.mark.parametrize("module", [tf.random, keras.random])
+@pytest.mark.parametrize("name", ["uniform", "normal", "truncated_normal"])
+def test_random_ops_repeat_in_every_float_type(module, name):
+    def draw(dtype):
+        with eager.repeatable():
+            return getattr(module, name)([8], dtype=dtype)
+
+    tools.assert_close(draw("float16"), draw("float32"), rtol=1e-3)
+    assert tools.worst_error([getattr(module, name)([8])], [draw("float32")]) > 0.1
+
+
+def test_batch_normalization_asks_for_its_moments(monkeypatch):
+    kind = sync_batch_norm.SyncBatchNormalization
+    monkeypatch.setattr(kind, "_moments", lambda *_: (tf.constant([-5.0]), tf.constant([4.0])))
+    tools.assert_close((layer := kind(epsilon=0.0))(X, training=True), 3 * X)
+    assert list(layer._reduction_axes) == [0]
+    monkeypatch.delattr(layers.BatchNormalization, "_moments")
+    with pytest.raises(RuntimeError, match="Upgrade tf-mixed"):
+        kind()

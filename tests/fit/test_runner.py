@@ -13,7 +13,7 @@ from tf_mixed.fit.runner import Client
 X = np.arange(6, dtype="float32")[:, None]
 
 
-class Attaching(keras.callbacks.Callback):
+class Attaching(hooks.HookedCallback):
     def __init__(self, **requests):
         super().__init__()
         self.client = Client(**requests)
@@ -113,9 +113,11 @@ def test_an_exception_detaches_the_clients():
     assert model.optimizer.iterations == 2
 
 
-def test_only_a_fit_gets_added_callbacks(monkeypatch):
+def test_only_a_fit_gets_added_callbacks():
     model, lists = compiled(run_eagerly=True), []
-    monkeypatch.setattr(hooks, "BEFORE_CALLBACKS", [lambda _, found: lists.append(found)])
+    extension = hooks.Extension(before_callbacks=lambda _, found: lists.append(found))
+    for owner in (model.layers[0], model.optimizer):
+        hooks.extend(owner, extension)
     keras.callbacks.CallbackList(model=model).on_train_begin()
     assert not lists
     history = fit(model)
@@ -135,5 +137,25 @@ def test_a_model_trains_whatever_attributes_it_has():
     vars(model).update(lazy=Lazy(), cycle=(cycle := []), words=[Lazy()] * 10**4)
     cycle.append(cycle)
     assert keras_models.optimizers_of(model) == [model.optimizer, *spare]
-    fit(model)
+    fit(model, Attaching())
     assert model.optimizer.iterations == len(X)
+
+
+class Doubling(keras.callbacks.Callback):
+    def on_test_begin(self, logs=None):
+        hooks.edit_logs_of_evaluate(self.model, lambda logs: {"loss": 2 * logs["loss"]})
+
+
+@pytest.mark.parametrize("following", ["evaluate", "fit"])
+def test_an_edit_of_the_logs_ends_with_its_evaluate_even_if_that_raises(following):
+    model = compiled(run_eagerly=True)
+    model.optimizer.learning_rate = 0.0
+    plain, attributes = model.evaluate(X, X, verbose=0), set(vars(model))
+    assert model.evaluate(X, X, verbose=0, callbacks=[Doubling()]) == 2 * plain
+    assert set(vars(model)) == attributes
+    failing = keras.callbacks.LambdaCallback()
+    failing.on_test_batch_end = lambda batch, logs: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        model.evaluate(X, X, verbose=0, callbacks=[Doubling(), failing])
+    result = getattr(model, following)(X, X, verbose=0)
+    assert (result.history["loss"][0] if following == "fit" else result) == pytest.approx(plain)

@@ -174,13 +174,6 @@ def test_checkpoints_of_format_1_open_whole(kind):
     tools.assert_same(tools.values(optimizer.variables), tools.values(saved.optimizer.variables))
 
 
-def test_the_modules_that_pickles_name_stay():
-    for module in ("Adaptive", "Dynamic", "Fixed", "OnDemand"):
-        path = "tf_mixed.optimizers." + module.replace("OnD", "on_d").lower()
-        found = pickle.loads(f"c{path}\n{module}LossScaleOptimizer\n.".encode())
-        assert issubclass(found, tools.Stock)
-
-
 def test_dropout_resumes_exactly_by_the_manual_s_recipe_alone(tmp_path):
     manual = (tools.ROOT / "docs" / "optimizers.md").read_text(encoding="utf-8")
     recipe = manual[manual.index("def reseed") : manual.rindex("model.fit")]

@@ -1,22 +1,19 @@
 """`autocast`: the products of a float32 model in float16, and all else as it was.
 
 A product is a matrix multiplication or a convolution. *Narrow* means float16, and *wide* float32.
-`tf_mixed/autocasting/api.py` has the function itself. One product passes through these modules:
+`api.py` has the function itself. One product passes through these modules:
 
-    marking     wraps each layer's `call`, so that an `AutocastCall` is the handler while it runs
-    calls       intercepts TensorFlow's function for the op, and gives the handler a `Call`
-    handling    decides whether the product may be narrow, by the labels from `graph/axes.py`
-    payoff      leaves it in float32 if it cannot gain
-    clusters    has XLA compile it, even in a plain graph
-    products    runs it in `multiply`. The backward pass enters at `_gradients`
-    slices      chooses which entries of an operand share a scale
-    operands    measures an operand, scales it and casts it
-    remembered  or, in `fit`, casts it at the last step's scale, by `norms`
-    gradients   attaches the gradient, in a form that survives TensorFlow's transformations
-    summary     records the product for `autocast_summary`
+    marking                 gives each layer a `LayerSetting`, and wraps its `call`
+    products/calls          intercepts TensorFlow's function for the op
+    handling                is told of the product, and runs it as decided
+    decisions, payoff       choose its type. The choice is one `Decision`, which `summary` prints
+    products/multiplying    runs it in `multiply`. The backward pass enters at `_gradients`
+    products/slices         chooses which entries of an operand share a scale
+    products/operands       measures an operand, scales it and casts it
+    gradients               attaches the gradient, in a form that survives transformations
 
-`recompute`, `reuse` and `pooling` keep XLA from storing float32 tensors.
-
-A model with 16-bit weights passes `widening` first. `storage` then looks after its weights,
-`stored_products` takes the place of `products` for them, and `adapters` keeps LoRA apart.
+    fusion/     has XLA compile the ops around a product, and store no float32 tensor
+    weights/    frozen weights in 16 bits, and quantized ones
+    delayed/    in `fit`, narrows operands at scales from earlier steps
+    check/      compares the model with float32
 """

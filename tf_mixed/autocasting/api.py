@@ -11,14 +11,15 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from tf_mixed import progress
+from tf_mixed import progress, transactions
 from tf_mixed.autocasting import marking, summary
-from tf_mixed.autocasting.check import product_check, samples
+from tf_mixed.autocasting.check import product_check, samples, schedule
+from tf_mixed.autocasting.delayed import retaking
 from tf_mixed.autocasting.weights import storage, widening
-from tf_mixed.compare import objectives, probe
+from tf_mixed.compare import layer_names, objectives, probe
 from tf_mixed.compat import keras_layers, tf_traces
-from tf_mixed.diagnosis import layer_policies
 from tf_mixed.errors import UserError
+from tf_mixed.fit import hooks
 
 Model = TypeVar("Model", bound=keras.Layer)
 
@@ -57,8 +58,8 @@ def autocast(
     if not isinstance(keep_float32, str | type):
         keep_float32 = list(keep_float32)
     is_tried = sample is not None and probe.has_call(model)
-    with contextlib.ExitStack() as stack, progress.shown("autocast"):
-        mark = functools.partial(_mark, stack, model, dtype, keep_float32, check)
+    with transactions.undone(only_on_error=True), progress.shown("autocast"):
+        mark = functools.partial(_mark, model, dtype, keep_float32, check)
         if is_tried and model.built and widening.narrow_layers(model):
             mark()  # reading the sample may run the model, which in 16 bits could fail
         data = samples.read(model, sample) if is_tried else []
@@ -71,17 +72,22 @@ def autocast(
             with probe.watching(model):  # for the summary
                 objectives.through_call(model, None)(first)
     tf_traces.retrace_users_of(model.weights)
+    for layer in keras_layers.all_layers(model):  # any of them may be part of another model
+        hooks.extend(layer, _EXTENSION)
     return model
 
 
-def _mark(
-    stack: contextlib.ExitStack, model: keras.Layer, dtype: str, keep_float32: Any, check: bool
-) -> None:
-    """If `stack` ends with an error, it takes all of this back."""
+def _prepare_train_function(model: keras.Model) -> None:
+    storage.promote_trained(model)
+    retaking.attach(model)
+
+
+_EXTENSION = hooks.Extension(_prepare_train_function, schedule.add_to_fit)
+
+
+def _mark(model: keras.Layer, dtype: str, keep_float32: Any, check: bool) -> None:
     kept = dict.fromkeys(keras_layers.preprocessing_layers(model), "it preprocesses")
-    kept |= dict.fromkeys(layer_policies.named(model, keep_float32), "it is in `keep_float32`")
-    stack.enter_context(widening.undone(model, only_on_error=True))
-    stack.enter_context(marking.undone(model, only_on_error=True))
+    kept |= dict.fromkeys(layer_names.named(model, keep_float32), "it is in `keep_float32`")
     if dtype != "float32":
         _check_policies(model)
         widening.widen(model)
@@ -116,5 +122,4 @@ def autocast_summary(model: keras.Layer) -> str:
     It has a row for each product, in the forward pass of one call, and says what the backward pass
     does for it. The last line counts them.
     """
-    paths = probe.paths_with_model(model)
-    return summary.table([(paths[x], product) for x in paths for product in marking.products_of(x)])
+    return summary.of(model, marking.marks_in(model))

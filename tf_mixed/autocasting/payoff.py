@@ -6,19 +6,17 @@ pays if the product has more operations than that for each byte that narrowing a
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import functools
 import math
 import weakref
-from collections.abc import Iterator
 
 import keras
 import tensorflow as tf
 
-from tf_mixed import finite, scopes
+from tf_mixed import finite
 from tf_mixed.autocasting.products import slices
-from tf_mixed.compat import tf_tapes, tf_traces
+from tf_mixed.compare import modes
+from tf_mixed.compat import tf_tapes
 from tf_mixed.graph import axes as labelling
 from tf_mixed.graph import walk
 from tf_mixed.graph.axes import Axes
@@ -34,8 +32,6 @@ _OPERATIONS_PER_TERM = 2  # a multiplication and an addition
 _UNKNOWN_LENGTH = 1024
 _LARGE_MODEL = 2**24  # weights
 
-_IS_IGNORED = contextvars.ContextVar("ignores_payoff", default=False)
-
 
 class ModelSize:
     """Counts a model's weights, once it has them all."""
@@ -50,13 +46,6 @@ class ModelSize:
         return self._count > _LARGE_MODEL
 
 
-@contextlib.contextmanager
-def ignored() -> Iterator[None]:
-    """Has products run narrow whatever they cost, so that a few examples stand for a full batch."""
-    with scopes.assigned(_IS_IGNORED, True), tf_traces.traced_as("ignores payoff"):
-        yield
-
-
 def reason_for_float32(
     call: Call,
     is_fused: bool,
@@ -69,7 +58,7 @@ def reason_for_float32(
     `is_stored_narrow` says that the weight has the narrow type already.
     """
     is_training = is_gradient or tf_tapes.is_recorded(call.operands)
-    if _IS_IGNORED.get() or (finite.on_cpu() and (is_training or not size.is_large())):
+    if modes.current().ignores_cost or (finite.on_cpu() and (is_training or not size.is_large())):
         return ""
     if (axes := labelling.of(call)) is None:
         return ""

@@ -19,6 +19,7 @@ from tf_mixed.optimizers.base import (
     ScalingOptimizer,
     applied_steps,
     scaling_optimizers_of,
+    skipped_steps,
     step_of,
 )
 
@@ -108,10 +109,10 @@ class LossScaleMonitor(keras.callbacks.Callback):
     def _count_earlier_skips(self) -> None:
         # `on_train_begin` is too early: a backup may be restored or a state broadcast after it.
         if self._skipped is None:
-            self._skipped = sum(map(_skips_of, self._optimizers))
+            self._skipped = sum(map(skipped_steps, self._optimizers))
 
     def _record(self, steps: int, batch: Any) -> None:
-        earlier, self._skipped = self._skipped or 0, sum(map(_skips_of, self._optimizers))
+        earlier, self._skipped = self._skipped or 0, sum(map(skipped_steps, self._optimizers))
         if self._is_first_step:
             # A GAN's critic may take several steps to a batch, and a spare optimizer none.
             taken = min(filter(None, map(_steps_of, self._optimizers)), default=0)
@@ -132,20 +133,16 @@ class LossScaleMonitor(keras.callbacks.Callback):
         if is_epoch_end:
             self._sample()
         logs = {"loss_scale": self._outer_scale(), "skipped_steps": self._skipped or 0}
-        if any(step_of(optimizer).memory for optimizer in self._optimizers):
+        if any(step_of(optimizer).scale_history for optimizer in self._optimizers):
             logs["retaken_steps"] = sum(optimizer.retaken_steps for optimizer in self._optimizers)
         if scales := self._layer_scales.values():
             logs.update(layer_scale_min=min(scales), layer_scale_max=max(scales))
         return logs
 
 
-def _skips_of(optimizer: ScalingOptimizer) -> int:
-    return int(optimizer.skipped_steps.value.numpy())
-
-
 def _steps_of(optimizer: ScalingOptimizer) -> int:
     group = step_of(optimizer).group
-    return (applied_steps(optimizer) + _skips_of(optimizer)) * (group.passes if group else 1)
+    return (applied_steps(optimizer) + skipped_steps(optimizer)) * (group.passes if group else 1)
 
 
 @dataclass

@@ -15,12 +15,13 @@ from tf_mixed import settings
 from tf_mixed.diagnosis import cause
 from tf_mixed.fit import hooks, rollback
 from tf_mixed.fit.runner import Client
+from tf_mixed.optimizers import stalls
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 from tf_mixed.optimizers.base import ScalingOptimizer, applied_steps, scaling_optimizers_of, step_of
 from tf_mixed.optimizers.outer_rule import DEFAULT_MIN_SCALE
 
 
-class OverflowGuard(keras.callbacks.Callback):
+class OverflowGuard(stalls.ExplainingCallback):
     """Makes a skipped step leave no trace, and explains skips that go on.
 
     Batch-norm statistics and metrics stay as they were before a skipped step.

@@ -1,98 +1,113 @@
-"""x"""
+"""Runs a model eagerly, with the same noise each time, and takes back what it writes."""
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import inspect
-import threading
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
-from tensorflow.python.eager.polymorphic_function import polymorphic_function
-from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2, resource_variable_ops
 
 from tf_mixed import scopes
-from tf_mixed.compat import tf_tapes
+from tf_mixed.compat import patches, tf_tapes
+
+_DISTRIBUTIONS = {
+    **dict.fromkeys(("RandomUniform", "StatelessRandomUniformV2"), "uniform"),
+    **dict.fromkeys(("RandomStandardNormal", "StatelessRandomNormalV2"), "normal"),
+    **dict.fromkeys(("TruncatedNormal", "StatelessTruncatedNormalV2"), "truncated"),
+}
+# Each is None in the threads, and at the times, that the patches below do not serve.
+_NOISE = contextvars.ContextVar[np.random.Generator | None]("noise", default=None)
+_SAVED = contextvars.ContextVar[dict[int, tuple[tf.Tensor, tf.Tensor]] | None](
+    "saved", default=None
+)
 
 
-def functions_run_eagerly() -> contextlib.AbstractContextManager[None]:
-    """Runs this thread's `tf.function`s eagerly. Compiled ones stay so: only XLA has some ops."""
-    kind, thread = polymorphic_function.Function, threading.get_ident()
-    original = kind._run_functions_eagerly
+@contextlib.contextmanager
+def repeatable() -> Iterator[None]:
+    """Runs `tf.function`s eagerly, and has random ops draw alike in every run and float type."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patches.installed(patches.RUNS_EAGERLY, _eager_in_a_run))
+        for op_type, distribution in _DISTRIBUTIONS.items():
+            wrap = functools.partial(_fixed_in_a_run, distribution)
+            stack.enter_context(patches.installed(op_type, wrap))
+        stack.enter_context(scopes.assigned(_NOISE, np.random.default_rng(0)))
+        yield
 
-    def can_be_eager(function: Any) -> bool:
-        """Vectorization needs the graph of its own function."""
+
+@contextlib.contextmanager
+def without_effects() -> Iterator[None]:
+    """Also `repeatable`. A stateless scope misses TensorFlow's variables, and other generators."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        with variables_restored(), on_first_replica(), repeatable():
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+
+def _eager_in_a_run(original: property) -> property:
+    def is_eager(function: Any) -> bool:
+        if original.__get__(function) or _NOISE.get() is None:
+            return bool(original.__get__(function))
+        # Only XLA has some ops, and vectorization needs the graph of its own function.
         module = getattr(function.python_function, "__module__", None) or ""
-        return not (function._jit_compile or ".parallel_for." in module)
+        return not (function._jit_compile or ".parallel_for." in module)  # noqa: SLF001
 
-    is_eager = property(
-        lambda f: original.fget(f) or (threading.get_ident() == thread and can_be_eager(f))
-    )
-    return scopes.patched(kind, "_run_functions_eagerly", is_eager)
+    return property(is_eager)
+
+
+def _fixed_in_a_run(distribution: str, original: Callable[..., tf.Tensor]) -> Any:
+    @tf.autograph.experimental.do_not_convert
+    def draw(*args: Any, **kwargs: Any) -> tf.Tensor:
+        if (noise := _NOISE.get()) is None or not tf.executing_eagerly():
+            return original(*args, **kwargs)
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        size, dtype = tuple(np.asarray(given["shape"], "int64")), given.get("dtype", tf.float32)
+        if distribution == "uniform":  # on float16's grid, so that none rounds to 0 or to 1
+            return tf.constant((noise.integers(0, 1024, size) + 0.5) / 1024, dtype)
+        values = noise.standard_normal(size)
+        return tf.constant(np.fmod(values, 2) if distribution == "truncated" else values, dtype)
+
+    return draw
 
 
 @contextlib.contextmanager
 def variables_restored() -> Iterator[None]:
-    """Takes back what this thread writes eagerly to TensorFlow's variables in a block.
-
-    Each write asks for the variable's handle. A value that is read then is not copied.
-    """
-    kind, thread = resource_variable_ops.BaseResourceVariable, threading.get_ident()
-    original, saved = kind.handle, dict[int, tuple[tf.Tensor, tf.Tensor]]()
-
-    def handle(variable: Any) -> Any:
-        found = original.fget(variable)
-        is_new = threading.get_ident() == thread and id(found) not in saved
-        if is_new and tf.executing_eagerly() and tf.raw_ops.VarIsInitializedOp(resource=found):
-            with tf_tapes.not_recorded():
-                saved[id(found)] = (
-                    found,
-                    tf.raw_ops.ReadVariableOp(resource=found, dtype=variable.dtype),
-                )
-        return found
-
+    """Takes back what this thread writes eagerly to TensorFlow's variables in a block."""
+    saved: dict[int, tuple[tf.Tensor, tf.Tensor]] = {}
     try:
-        with scopes.patched(kind, "handle", property(handle)):
+        with patches.installed(patches.VARIABLE_HANDLE, _saving), scopes.assigned(_SAVED, saved):
             yield
     finally:
         for resource, value in saved.values():
             tf.raw_ops.AssignVariableOp(resource=resource, value=value)
 
 
+def _saving(original: property) -> property:
+    """Each write asks for the variable's handle. A value that is read then is not copied."""
+
+    def handle(variable: Any) -> Any:
+        found, saved = original.__get__(variable), _SAVED.get()
+        if saved is None or id(found) in saved or not tf.executing_eagerly():
+            return found
+        if tf.raw_ops.VarIsInitializedOp(resource=found):
+            with tf_tapes.not_recorded():
+                value = tf.raw_ops.ReadVariableOp(resource=found, dtype=variable.dtype)
+            saved[id(found)] = (found, value)
+        return found
+
+    return property(handle)
+
+
 def on_first_replica() -> contextlib.AbstractContextManager[object]:
     """Has a strategy's variables stand for their first copies, even in the strategy's scope."""
     manager: contextlib.AbstractContextManager[object] = distribute_lib.UpdateContext(0)
     return manager if tf.distribute.in_cross_replica_context() else contextlib.nullcontext()
-
-
-_RANDOM_OPS = (
-    (gen_random_ops, "random_uniform", "uniform"),
-    (gen_random_ops, "random_standard_normal", "normal"),
-    (gen_random_ops, "truncated_normal", "truncated"),
-    (gen_stateless_random_ops_v2, "stateless_random_uniform_v2", "uniform"),
-    (gen_stateless_random_ops_v2, "stateless_random_normal_v2", "normal"),
-    (gen_stateless_random_ops_v2, "stateless_truncated_normal_v2", "truncated"),
-)
-
-
-@contextlib.contextmanager
-def random_ops_by(draw: Callable[[str, Any, tf.DType], tf.Tensor]) -> Iterator[None]:
-    """Has `draw(distribution, shape, dtype)` stand in for this thread's eager random floats."""
-    thread = threading.get_ident()
-
-    def diverted(original: Any, distribution: str, *args: Any, **kwargs: Any) -> tf.Tensor:
-        if threading.get_ident() != thread or not tf.executing_eagerly():
-            return original(*args, **kwargs)
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
-        return draw(distribution, given["shape"], given.get("dtype", tf.float32))
-
-    with contextlib.ExitStack() as stack:
-        for module, name, distribution in _RANDOM_OPS:
-            original = getattr(module, name)
-            function = functools.partial(diverted, original, distribution)
-            functools.update_wrapper(function, original)  # a nested block reads the signature
-            stack.enter_context(scopes.patched(module, name, function))
-        yield

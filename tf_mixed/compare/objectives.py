@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +15,12 @@ import tensorflow as tf
 from tf_mixed import floats, scopes
 from tf_mixed.compare import probe
 from tf_mixed.compare.batches import Batch
-from tf_mixed.compat import keras_models
+from tf_mixed.compat import keras_models, patches
 from tf_mixed.errors import UserError
 
 Loss = Callable[[Batch, Any], tf.Tensor]
+# Answers this thread's calls of `GradientTape.gradient`, or returns None to leave one to the tape.
+_STAND_IN = contextvars.ContextVar[Callable[[Any, Any], Any] | None]("stand_in", default=None)
 
 
 def own_loss(model: keras.Model) -> Loss:
@@ -143,12 +146,12 @@ def through_train_step(model: keras.Model) -> Objective:
         )
 
     def objective(batch: Batch) -> tuple[list[tf.Tensor], list[Term]]:
-        terms, original = [], tf.GradientTape.gradient
+        terms = []
 
-        def gradient(tape: tf.GradientTape, target: Any, sources: Any, *a: Any, **k: Any) -> Any:
+        def gradient(target: Any, sources: Any) -> Any:
             weights = [floats.backend_value(source) for source in tf.nest.flatten(sources)]
             if not set(map(id, weights)) & set(map(id, weights_of(model))):
-                return original(tape, target, sources, *a, **k)  # as for a gradient penalty
+                return None  # as for a gradient penalty
             parts = [tf.reduce_sum(floats.widened(part)) for part in tf.nest.flatten(target)]
             terms.append(Term(tf.add_n(parts), weights))
             return tf.nest.pack_sequence_as(sources, [tf.zeros_like(w) for w in weights])
@@ -160,7 +163,8 @@ def through_train_step(model: keras.Model) -> Objective:
                 for name in ("scale_loss", "unscale_gradients"):
                     stack.enter_context(scopes.shadowed(optimizer, name, lambda x, *a, **k: x))
             stack.enter_context(scopes.shadowed(model, "compute_metrics", lambda *a, **k: {}))
-            stack.enter_context(scopes.patched(tf.GradientTape, "gradient", gradient))
+            stack.enter_context(patches.installed(patches.TAPE_GRADIENT, _with_stand_in))
+            stack.enter_context(scopes.assigned(_STAND_IN, gradient))
             model.train_step(keras.utils.pack_x_y_sample_weight(*batch))
         if not terms:
             raise UserError(
@@ -170,6 +174,15 @@ def through_train_step(model: keras.Model) -> Objective:
         return [], terms
 
     return objective
+
+
+def _with_stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
+    @tf.autograph.experimental.do_not_convert
+    def gradient(tape: tf.GradientTape, target: Any, sources: Any, *a: Any, **k: Any) -> Any:
+        found = stand_in(target, sources) if (stand_in := _STAND_IN.get()) else None
+        return original(tape, target, sources, *a, **k) if found is None else found
+
+    return gradient
 
 
 def gradients(

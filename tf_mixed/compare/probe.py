@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,9 +11,8 @@ import keras.src.ops
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import devices, scopes
-from tf_mixed.autocasting import handling, payoff
-from tf_mixed.autocasting.weights import widening
+from tf_mixed import devices, scopes, transactions
+from tf_mixed.compare import layer_names, modes
 from tf_mixed.compat import keras_layers, keras_models, tf_graphs, tf_traces
 
 Observer = Callable[[keras.Layer, list[tf.Tensor], list[tf.Tensor]], None]
@@ -28,42 +26,6 @@ def is_container(layer: keras.Layer) -> bool:
 def has_call(model: keras.Layer) -> bool:
     """False for a model whose `train_step` calls its parts, as a GAN's does."""
     return type(model).call is not keras.Model.call
-
-
-def layer_paths(model: keras.Layer) -> dict[keras.Layer, str]:
-    """Each layer inside `model`, named as in the paths of its weights, and so in `layer_scales`.
-
-    Where that gives two layers one name, their `nested_paths` serve.
-    """
-    nested, paths = nested_paths(model), dict[keras.Layer, str]()
-    for parent in (model, *nested):
-        children = [x for x in keras_layers.child_layers(parent) if x not in paths]
-        # A layer that has nothing to build may have no path. It gets one like its siblings'.
-        prefix, slash, _ = next((x.path for x in children if x.path), "").rpartition("/")
-        for layer in children:
-            of_weights = (w.path.rpartition("/")[0] for w in keras_layers.own_weights(layer))
-            paths[layer] = next(of_weights, None) or layer.path or prefix + slash + layer.name
-    counts = collections.Counter(paths.values())
-    return {x: paths[x] if counts[paths[x]] == 1 else path for x, path in nested.items()}
-
-
-def paths_with_model(model: keras.Layer) -> dict[keras.Layer, str]:
-    """The model itself, by its name, and then its `layer_paths`."""
-    return {model: model.name, **layer_paths(model)}
-
-
-def nested_paths(model: keras.Layer) -> dict[keras.Layer, str]:
-    """Each layer inside `model`, with its name after those of the layers that hold it."""
-    paths: dict[keras.Layer, str] = {}
-
-    def visit(parent: keras.Layer, prefix: str) -> None:
-        for layer in keras_layers.child_layers(parent):
-            if layer not in paths:
-                paths[layer] = prefix + layer.name
-                visit(layer, f"{paths[layer]}/")
-
-    visit(model, "")
-    return paths
 
 
 def float_tensors(structure: Any) -> list[tf.Tensor]:
@@ -101,23 +63,27 @@ def watching(
         return wrapper
 
     with contextlib.ExitStack() as stack:
-        for layer in nested_paths(model):
+        for layer in layer_names.nested_paths(model):
             stack.enter_context(
                 scopes.shadowed(layer, keras_layers.method_that_runs(layer), watched(layer))
             )
         stack.enter_context(tf_traces.traced_as("watching"))
-        stack.enter_context(payoff.ignored())
+        stack.enter_context(modes.cost_ignored())
         stack.enter_context(np.errstate(over="ignore"))  # of constants, which the report names
         yield stack.enter_context(keras.StatelessScope(collect_losses=True))
 
 
-def set_policy(layer: keras.Layer, policy: str | keras.DTypePolicy) -> None:
+def set_policy(layer: keras.Layer, policy: str) -> None:
     """Makes `layer` what it would be, had it been built under `policy`."""
     if layer.quantization_mode == "int8" and policy == "mixed_float16":  # Keras refuses that
         policy = "float32"
-    is_name = isinstance(policy, str)
-    keras_layers.set_own_policy(layer, widening.policy_like(layer, policy) if is_name else policy)
-    # It casts its statistics once, and a variance over 65504 then turns a feature into zeros.
+    transactions.on_undo(_renew_statistics, layer)
+    keras_layers.set_own_policy(layer, keras_layers.policy_like(layer, policy))
+    _renew_statistics(layer)
+
+
+def _renew_statistics(layer: keras.Layer) -> None:
+    """`Normalization` casts them once, and a variance over 65504 turns a feature into zeros."""
     if isinstance(layer, keras.layers.Normalization) and layer.built:
         with tf.init_scope():
             if layer.weights:
@@ -129,15 +95,11 @@ def set_policy(layer: keras.Layer, policy: str | keras.DTypePolicy) -> None:
 @contextlib.contextmanager
 def policies(wanted: Mapping[keras.Layer, str]) -> Iterator[None]:
     """Changes the dtype policies of layers for a while."""
-    original = {layer: layer.dtype_policy for layer in wanted}
-    try:
+    key = frozenset((id(layer), name) for layer, name in wanted.items())
+    with transactions.undone(), tf_traces.traced_as(key):
         for layer, name in wanted.items():
             set_policy(layer, name)
-        with tf_traces.traced_as(frozenset((id(layer), name) for layer, name in wanted.items())):
-            yield
-    finally:
-        for layer, policy in original.items():
-            set_policy(layer, policy)
+        yield
 
 
 def float_layers(model: keras.Model) -> list[keras.Layer]:
@@ -145,28 +107,27 @@ def float_layers(model: keras.Model) -> list[keras.Layer]:
     layers = [
         x for x in keras_layers.all_layers(model) if not isinstance(x, keras.layers.InputLayer)
     ]
-    modes = (None, *handling.QUANTIZED)
+    modes = (None, *keras_layers.QUANTIZED)
     return [x for x in layers if x.variable_dtype == "float32" and x.quantization_mode in modes]
 
 
 @contextlib.contextmanager
 def in_float32(model: keras.Model) -> Iterator[None]:
     """Has the model run in true float32, whatever its policies, and without `autocast`."""
-    with handling.suspended(), devices.without_tf32(), under_float32_policies(model):
+    with modes.suspended(), devices.without_tf32(), under_float32_policies(model):
         yield
 
 
 @contextlib.contextmanager
 def under_float32_policies(model: keras.Model) -> Iterator[None]:
     # A nested model that was built on float16 tensors would go on rounding its inputs to that.
-    nested = [x for x in nested_paths(model) if is_container(x) and x.built]
+    nested = [x for x in layer_names.nested_paths(model) if is_container(x) and x.built]
     tensors = [tensor for x in nested for tensor in keras_models.symbolic_inputs(x)]
     inputs = [*tensors, *(keras_layers.producer(tensor)[0] for tensor in tensors)]
     narrow = [item for item in inputs if item.dtype in ("float16", "bfloat16")]
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(policies(dict.fromkeys(float_layers(model), "float32")))
+    with policies(dict.fromkeys(float_layers(model), "float32")):
         for item in narrow:
-            stack.enter_context(retyped(item, "float32"))
+            transactions.assign(item.__dict__, "_dtype", "float32")
         yield
 
 
@@ -179,7 +140,7 @@ def build(model: keras.Model, x: Any) -> None:
 def build_by(model: keras.Layer, function: Callable[[], Any]) -> None:
     """Creates whatever weights `model` still lacks, by tracing a function that uses it."""
     if not all(layer.built for layer in keras_layers.all_layers(model)):
-        with handling.suspended():
+        with modes.suspended():
             tf.function(lambda: function() and None, autograph=False).get_concrete_function()
 
 
@@ -192,10 +153,3 @@ def first_outputs(model: keras.Model, x: Any) -> Any:
 
 def draws_random_numbers(layer: keras.Layer) -> bool:
     return hasattr(layer, "seed_generator")
-
-
-def retyped(
-    item: keras.KerasTensor | keras.layers.InputLayer, dtype: str
-) -> contextlib.AbstractContextManager[None]:
-    """Gives a symbolic tensor or an input layer another dtype for a while."""
-    return scopes.patched(item, "_dtype", dtype)

@@ -8,6 +8,10 @@ import keras
 import keras.src.ops
 from keras.src.backend.common import stateless_scope
 
+from tf_mixed import transactions
+
+QUANTIZED = ("int8", "int4")  # Keras gives such layers a gradient of their own
+
 
 def own_policy(layer: keras.Layer) -> keras.DTypePolicy:
     """Its policy, also where that is one entry of a map."""
@@ -19,7 +23,7 @@ def own_policy(layer: keras.Layer) -> keras.DTypePolicy:
 
 def set_own_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
     """Unlike Keras's setter, it changes no map that other layers share, and quantizes nothing."""
-    vars(layer)["_dtype_policy"] = policy
+    transactions.assign(vars(layer), "_dtype_policy", policy)
 
 
 def rounds_inputs_of_logits(layer: keras.Layer) -> bool:
@@ -56,6 +60,10 @@ def preprocessing_layers(model: keras.Layer) -> list[keras.Layer]:
     ]
 
 
+def is_quantized(layer: keras.Layer) -> bool:
+    return layer.quantization_mode in QUANTIZED
+
+
 def method_that_runs(layer: keras.Layer) -> str:
     return "quantized_call" if layer.quantization_mode else "call"
 
@@ -82,3 +90,9 @@ def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
 
 def in_stateless_scope() -> bool:
     return bool(stateless_scope.in_stateless_scope())
+
+
+def policy_like(layer: keras.Layer, name: str) -> keras.DTypePolicy:
+    """The policy of this name, quantized as the layer is."""
+    mode, separator, _ = own_policy(layer).name.rpartition("_from_")
+    return keras.dtype_policies.get(mode + separator + name)

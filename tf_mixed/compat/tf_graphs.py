@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.ops import handle_data_util
 
 
@@ -69,15 +67,3 @@ def copy_op(
         if not widened:
             handle_data_util.copy_handle_data(old, new)
     return copy
-
-
-def wrap_op_function(op_type: str, wrap: Callable[[Any], Any]) -> Any:
-    """Replaces the generated function through which TensorFlow asks for an op, and returns it."""
-    is_raw = hasattr(tf.raw_ops, op_type)
-    raw = getattr(tf.raw_ops if is_raw else gen_xla_ops, op_type)
-    module = inspect.unwrap(raw).__globals__
-    (name,) = (name for name in module if name.replace("_", "") == op_type.lower())
-    original, module[name] = module[name], wrap(module[name])
-    if is_raw:
-        setattr(tf.raw_ops, op_type, module[name])
-    return original

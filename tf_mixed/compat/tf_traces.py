@@ -1,4 +1,4 @@
-"""x"""
+"""Decides when a `tf.function` is traced anew. Only one that uses what has changed ever is."""
 
 from __future__ import annotations
 
@@ -6,17 +6,28 @@ import contextlib
 import contextvars
 import functools
 import itertools
-import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import weakref
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import keras
-import keras.src.ops
 import tensorflow as tf
-from tensorflow.core.function.polymorphism import function_cache
-from tensorflow.python.eager.polymorphic_function import concrete_function, function_context
 
-from tf_mixed import scopes
+from tf_mixed import scopes, transactions
+from tf_mixed.compat import patches, tf_graphs
+
+_KEYS = contextvars.ContextVar[frozenset[Hashable]]("trace_keys", default=frozenset())
+# The attributes of a captured tensor or a `Version`, and that of a trace. Dates count the changes.
+_CHANGED, _IS_REPLACED, _TRACED = "_tf_mixed_changed", "_tf_mixed_replaced", "_tf_mixed_traced"
+_DATES = itertools.count(1)
+_latest_change = 0
+
+
+class Version:
+    """Stands for something in Python that shapes a trace. It keeps no layer alive."""
+
+
+_VERSIONS = weakref.WeakKeyDictionary[tf.Graph, set[Version]]()  # that each trace depends on
 
 
 def without_retracing() -> contextlib.AbstractContextManager[None]:
@@ -30,121 +41,96 @@ def without_retracing() -> contextlib.AbstractContextManager[None]:
     return scopes.patched(graph, "_variable_creator_stack", creators)
 
 
-_TRACE_KEYS = contextvars.ContextVar[frozenset[Hashable]]("trace_keys", default=frozenset())
-
-
 def traced_as(key: Hashable) -> contextlib.AbstractContextManager[None]:
     """Has each `tf.function` that is called meanwhile keep separate traces for `key`."""
-    _key_traces()
-    return scopes.assigned(_TRACE_KEYS, _TRACE_KEYS.get() | {key})
+    patches.install(patches.TRACE_CONTEXT, _with_keys)
+    return scopes.assigned(_KEYS, _KEYS.get() | {key})
 
 
-_GENERATIONS = itertools.count(1)
-_generation = [0]
+def _with_keys(original: Any) -> Any:
+    def context(*args: Any, **kwargs: Any) -> Any:
+        found, keys = original(*args, **kwargs), _KEYS.get()
+        return found._replace(context=(found.context, keys)) if keys else found
+
+    return context
 
 
-def retrace_all_functions() -> None:
-    """Has every `tf.function` of the process be traced anew when it is next called."""
-    _key_traces()
-    _generation[0] = next(_GENERATIONS)
+def depend_on(versions: Iterable[Version]) -> None:
+    """Ties the function that is being traced to them, and so each one that calls it."""
+    _install()
+    if (graph := tf_graphs.function_graph()) is not None:
+        _VERSIONS.setdefault(graph, set()).update(versions)
 
 
-@contextlib.contextmanager
-def traces_kept() -> Iterator[None]:
-    """After this block, functions have their old traces again, despite `retrace_all_functions`."""
-    before = _generation[0]
-    try:
-        yield
-    finally:
-        _generation[0] = before
+def retrace_users_of(sources: Iterable[Any]) -> None:
+    """Has each `tf.function` that reads one of these variables or tensors be traced anew."""
+    _mark(sources, _CHANGED, next(_DATES))
 
 
-@functools.cache
-def _key_traces() -> None:
-    original = function_context.make_function_context
-
-    def with_keys(*args: Any, **kwargs: Any) -> Any:
-        found, keys = original(*args, **kwargs), _TRACE_KEYS.get()
-        extended = found._replace(context=(found.context, keys, _generation[0]))
-        return extended if keys or _generation[0] else found
-
-    function_context.make_function_context = with_keys
+def note_replacement(old: Any, new: Any) -> None:
+    """No trace that holds `old`, a `tf.Variable` or a `Version`, is called again."""
+    _mark([old], _IS_REPLACED, True)
+    transactions.on_undo(_mark, [old], _IS_REPLACED, False)
+    transactions.on_undo(_mark, [new], _IS_REPLACED, True)
 
 
-# The attributes of a variable's handle, and that of a trace. Dates count the changes.
-_CHANGED, _IS_REPLACED, _TRACED = "_tf_mixed_changed", "_tf_mixed_replaced", "_tf_mixed_traced"
-_latest_change = [0]
+def _mark(sources: Iterable[Any], name: str, value: int) -> None:
+    global _latest_change
+    _install()
+    for source in sources:
+        for held in _as_traces_hold(source):
+            setattr(held, name, value)
+    _latest_change = next(_DATES)
 
 
-def retrace_users_of(variables: Sequence[keras.Variable]) -> None:
-    """Has each `tf.function` that reads one of them be traced anew when it is next called."""
-    _note_change(variables, _CHANGED, _latest_change[0] + 1)
-
-
-def set_replaced(variable: keras.Variable, is_replaced: bool) -> None:
-    """No trace is called again that reads the TensorFlow variable which is behind it now."""
-    _note_change([variable], _IS_REPLACED, is_replaced)
-
-
-def _note_change(variables: Sequence[keras.Variable], name: str, value: int) -> None:
-    _drop_stale_traces()
-    for handle in (h for variable in variables for h in _handles(variable_behind(variable))):
-        setattr(handle, name, value)
-    _latest_change[0] += 1
-
-
-def _handles(variable: tf.Variable) -> list[tf.Tensor]:
+def _as_traces_hold(source: Any) -> list[Any]:
+    if isinstance(source, keras.Variable):
+        source = source._value
+    if not isinstance(source, tf.Variable):
+        return [source]
     with tf.init_scope():
-        return [copy.handle for copy in getattr(variable, "values", [variable])]
+        return [copy.handle for copy in getattr(source, "values", [source])]
+
+
+def _is_stale(trace: Any) -> bool:
+    traced, checked = vars(trace).get(_TRACED, (0, None))
+    if checked == (now := _latest_change):
+        return False
+    for held in (*trace.graph.external_captures, *_VERSIONS.get(trace.graph, ())):
+        if getattr(held, _CHANGED, 0) > traced or getattr(held, _IS_REPLACED, False):
+            return True
+    vars(trace)[_TRACED] = (traced, now)
+    return False
+
+
+def _hand_on_versions(trace: Any) -> None:
+    if versions := _VERSIONS.get(trace.graph):
+        depend_on(versions)
 
 
 @functools.cache
-def _drop_stale_traces() -> None:
-    lookup, add = function_cache.FunctionCache.lookup, function_cache.FunctionCache.add
+def _install() -> None:
+    def with_date(add: Any) -> Any:
+        def add_with_date(cache: Any, trace: Any, context: Any = None) -> None:
+            vars(trace)[_TRACED] = (_latest_change, None)
+            _hand_on_versions(trace)
+            add(cache, trace, context)
 
-    def add_with_date(cache: Any, trace: Any, context: Any = None) -> None:
-        vars(trace)[_TRACED] = (_latest_change[0], None)
-        add(cache, trace, context)
+        return add_with_date
 
-    def is_stale(trace: Any) -> bool:
-        traced, checked = vars(trace).get(_TRACED, (0, None))
-        for handle in trace.graph.external_captures if checked != _latest_change[0] else ():
-            if getattr(handle, _CHANGED, 0) > traced or getattr(handle, _IS_REPLACED, False):
-                return True
-        vars(trace)[_TRACED] = (traced, _latest_change[0])
-        return False
+    def without_stale(lookup: Any) -> Any:
+        def lookup_fresh(cache: Any, function_type: Any, context: Any = None) -> Any:
+            if (trace := lookup(cache, function_type, context)) is not None and _is_stale(trace):
+                # Drop those for other shapes too, or the new trace would be generalized to them.
+                for (own_context, own_type), other in list(cache._primary.items()):
+                    if other is trace or (own_context == context and _is_stale(other)):
+                        cache.delete(own_type, own_context)
+                trace = lookup(cache, function_type, context)
+            if trace is not None:
+                _hand_on_versions(trace)
+            return trace
 
-    def lookup_fresh(cache: Any, function_type: Any, context: Any = None) -> Any:
-        while (trace := lookup(cache, function_type, context)) is not None and is_stale(trace):
-            if not cache.delete(trace.function_type, context):
-                return None
-        return trace
+        return lookup_fresh
 
-    function_cache.FunctionCache.lookup = lookup_fresh
-    function_cache.FunctionCache.add = add_with_date
-
-
-def variable_behind(variable: keras.Variable) -> tf.Variable:
-    """TensorFlow's variable, whatever scope is open."""
-    return variable._value
-
-
-# These call the trace that a `tf.function` has just chosen, or the gradient of a function.
-_CALLERS_OF_TRACES = frozenset(
-    {"call_function", "_call", "_backward_function_wrapper", "_rewrite_forward_and_call_backward"}
-)
-
-
-def after_function_calls(note: Callable[[tf.Graph, bool], None]) -> None:
-    """Calls `note(graph, is_frozen)` after each call of a traced function.
-
-    It is frozen if `traced_as` has no effect on it, as on a concrete or a loaded function.
-    """
-    original = concrete_function.ConcreteFunction._call_flat
-
-    def call_flat(function: Any, *args: Any, **kwargs: Any) -> Any:
-        outputs = original(function, *args, **kwargs)
-        note(function.graph, sys._getframe(1).f_code.co_name not in _CALLERS_OF_TRACES)
-        return outputs
-
-    concrete_function.ConcreteFunction._call_flat = call_flat
+    patches.install(patches.CACHE_ADD, with_date)
+    patches.install(patches.CACHE_LOOKUP, without_stale)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import keras
 import keras.src.ops
 
-from tf_mixed.autocasting import handling, marking
+from tf_mixed.autocasting import marking
 from tf_mixed.autocasting.check import product_check
-from tf_mixed.autocasting.check.product_search import Outcome
-from tf_mixed.autocasting.weights import storage, widening
-from tf_mixed.compare import probe
+from tf_mixed.autocasting.check.product_search import Fault
+from tf_mixed.autocasting.weights import quantized, storage, widening
+from tf_mixed.compare import layer_names
 from tf_mixed.compat import keras_layers, keras_models, keras_optimizers
 from tf_mixed.diagnosis.findings import Finding
 from tf_mixed.diagnosis.measure import FIRST_SCALE, Measurements
@@ -37,7 +37,7 @@ def verdict(
     measured: Measurements,
     overflow: str | None,
     remedy: Float32Advice,
-    rounding: Sequence[Outcome],
+    rounding: Sequence[Fault],
     why_autocast: str,
 ) -> tuple[str, str, list[Finding]]:
     """The optimizer that the model needs, the reasons, and the findings behind them."""
@@ -49,11 +49,11 @@ def verdict(
             "and no optimizer cures it: check the data, the weights and the loss."
         )
         return _DYNAMIC, text, []
-    paths = probe.paths_with_model(model)
+    paths = layer_names.paths_with_model(model)
     culprits = [
-        Finding(paths[product.layer], op, "rounding", outcome.what.startswith("the gradient"))
-        for outcome in rounding
-        for product, op in outcome.products.items()
+        Finding(paths[product.layer], op, "rounding", fault.what.startswith("the gradient"))
+        for fault in rounding
+        for product, op in fault.products.items()
     ]
     if marking.is_on(model):
         return _DYNAMIC, _about_autocast(model, layers, rounding, why_autocast), culprits
@@ -81,9 +81,9 @@ def _worst(layers: Sequence[LayerReport], method: str) -> tuple[float, str]:
     return max(((x.error[method], x.path) for x in layers if x.error), default=(0.0, ""))
 
 
-def _about_rounding(model: keras.Model, rounding: Sequence[Outcome]) -> list[str]:
-    sentences = [product_check.cause(model, outcome) for outcome in rounding]
-    if any(outcome.products for outcome in rounding):
+def _about_rounding(model: keras.Model, rounding: Sequence[Fault]) -> list[str]:
+    sentences = [product_check.cause(model, fault) for fault in rounding]
+    if any(fault.products for fault in rounding):
         sentences.append(
             "Under `autocast`, `fit` moves those products to float32 by itself. For inference, "
             "give this data to `autocast` as its `sample`."
@@ -104,7 +104,7 @@ def why_only_autocast(model: keras.Model) -> str:
 
 
 def _about_autocast(
-    model: keras.Model, layers: Sequence[LayerReport], rounding: Sequence[Outcome], reason: str
+    model: keras.Model, layers: Sequence[LayerReport], rounding: Sequence[Fault], reason: str
 ) -> str:
     error, path = _worst(layers, "no_scaling")
     text = "The model runs under `autocast`, and so needs no loss scale."
@@ -196,7 +196,7 @@ def warnings_for(
             "float32 copy of the model. Freeze them, or enable LoRA, as you will for training."
         )
     rounding = filter(keras_layers.rounds_inputs_of_logits, measured.reference)
-    found += map(handling.lost_gradient_message, rounding)
+    found += map(quantized.lost_gradient_message, rounding)
     if measured.distorted is not None:
         order = [*(layer for layer in measured.reference if layer is not model), None]
         following = (

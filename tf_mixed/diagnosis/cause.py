@@ -11,15 +11,11 @@ import keras
 
 from tf_mixed import floats
 from tf_mixed.autocasting import marking
-from tf_mixed.compare import objectives, probe
+from tf_mixed.compare import layer_names, objectives, probe
 from tf_mixed.compare.batches import Batch
 from tf_mixed.diagnosis import recording
 from tf_mixed.diagnosis.recording import TensorSample
-
-MASKED_NAN = (
-    "A `where` around the result hides a NaN from the loss, but not from its gradient. Replace the "
-    "NaN before the arithmetic, as in `where(isnan(target), 0, target)`, and mask the result after."
-)
+from tf_mixed.optimizers import stalls
 
 
 def explain(model: keras.Model, batches: Sequence[Any], scales: Sequence[float]) -> str:
@@ -46,7 +42,7 @@ def _in_data(model: keras.Model, batch: Batch) -> str | None:
         if any(TensorSample.of(tensor).not_finite for tensor in probe.float_tensors(part)):
             text = f"The cause is bad input data: the {name} hold NaN or infinity."
             if _has_finite_loss(model, batch):
-                return f"{text} The loss is finite all the same. {MASKED_NAN}"
+                return f"{text} The loss is finite all the same. {stalls.MASKED_NAN}"
             return f"{text} Clean or drop those examples."
     return None
 
@@ -62,7 +58,7 @@ def _has_finite_loss(model: keras.Model, batch: Batch) -> bool:
 def _in_model(model: keras.Model, batch: Batch, scale: float) -> str | None:
     objective = objectives.through_call(model, objectives.own_loss(model))
     run = recording.record(model, objective, batch, [scale])
-    paths = probe.paths_with_model(model)
+    paths = layer_names.paths_with_model(model)
     points = [p for p in run.points if p.layer is not model or p.what != "output"]
     bad = [point for point in points if run.points[point].not_finite]
 

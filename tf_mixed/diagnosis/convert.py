@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from tf_mixed import progress
-from tf_mixed.compare import batches, objectives, probe
+from tf_mixed.compare import batches, layer_names, objectives, probe
 from tf_mixed.compare.batches import Batch
 from tf_mixed.compat import keras_layers, keras_models, keras_optimizers
 from tf_mixed.diagnosis import copying, findings, layer_policies, trials
@@ -45,7 +45,7 @@ def to_mixed(
         raise UserError("The model is not built. Call it on some data first, or pass `sample`.")
 
     half = layer_policies.of_to_mixed(
-        model, layer_policies.named(model, keep_float32), inputs, f"mixed_{dtype}"
+        model, layer_names.named(model, keep_float32), inputs, f"mixed_{dtype}"
     )
     if data and dtype == "float16":
         with progress.shown("to_mixed"):

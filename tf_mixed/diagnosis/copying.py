@@ -172,10 +172,10 @@ def has_assets(layer: keras.Layer) -> bool:
 
 
 def copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:
-    arguments = (layer.function, layer._output_shape, layer.mask, layer.arguments)
+    arguments = (layer.function, layer._output_shape, layer.mask, layer.arguments)  # noqa: SLF001
     return keras.layers.Lambda(*arguments, name=layer.name)
 
 
 def copy_remat_mode(original: keras.Layer, copy: keras.Layer) -> None:
     """A layer takes it from the `RematScope` in which it is made, and its config lacks it."""
-    copy._remat_mode = original._remat_mode
+    copy._remat_mode = original._remat_mode  # noqa: SLF001

@@ -8,11 +8,11 @@ from typing import Any
 
 import keras
 
-from tf_mixed import floats, progress
+from tf_mixed import floats, progress, transactions
 from tf_mixed.autocasting.check import product_check
-from tf_mixed.autocasting.check.product_search import Outcome
-from tf_mixed.autocasting.weights import storage, widening
-from tf_mixed.compare import batches, objectives, probe
+from tf_mixed.autocasting.check.product_search import Fault
+from tf_mixed.autocasting.weights import storage
+from tf_mixed.compare import batches, layer_names, objectives, probe
 from tf_mixed.compare.batches import Batch
 from tf_mixed.compare.objectives import Objective
 from tf_mixed.diagnosis import advice, measure, passes, remedy
@@ -50,7 +50,7 @@ def diagnose(
         if reason := advice.why_only_autocast(model):
             probe.build(model, data[0].x)
             stack.enter_context(product_check.as_under_autocast(model))
-        stack.enter_context(widening.undone(model))
+        stack.enter_context(transactions.undone())
         if storage.is_cheap_to_promote(model):
             storage.promote_trained(model)
         return _report(model, data, loss, reason)
@@ -65,7 +65,7 @@ def _report(model: keras.Model, data: list[Batch], loss: Any, reason: str) -> Re
     measured = measure.measure(model, objective, advised.runnable, data)
     rounding = _harmful_rounding(model, objective, data) if measured.reference_is_finite else []
 
-    paths = {**probe.layer_paths(model), model: model.name}
+    paths = {**layer_names.layer_paths(model), model: model.name}
     called = [layer for layer in measured.reference if layer is not model]
     ordered = {**dict.fromkeys(called), **measured.sums["one_scale"]}
     rows = [_row(layer, paths[layer], measured) for layer in ordered]
@@ -77,7 +77,7 @@ def _report(model: keras.Model, data: list[Batch], loss: Any, reason: str) -> Re
     optimizer, verdict, findings = advice.verdict(
         model, rows, measured, overflow, advised, rounding, reason
     )
-    harmed = [paths[product.layer] for outcome in rounding for product in outcome.products]
+    harmed = [paths[product.layer] for fault in rounding for product in fault.products]
     float32_layers = list(dict.fromkeys([*advised.float32_layers, *harmed]))
     warnings = advice.warnings_for(model, measured, paths)
     if guess:
@@ -89,7 +89,7 @@ def _report(model: keras.Model, data: list[Batch], loss: Any, reason: str) -> Re
     )
 
 
-def _harmful_rounding(model: keras.Model, objective: Objective, data: list[Batch]) -> list[Outcome]:
+def _harmful_rounding(model: keras.Model, objective: Objective, data: list[Batch]) -> list[Fault]:
     """What `fit` would find under `autocast`. Any way to use float16 rounds those products too."""
     with product_check.as_under_autocast(model):
         return product_check.Checker(model).check_all(objective, data, 1, probe.has_call(model))

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from tf_mixed import floats
-from tf_mixed.compare import probe
+from tf_mixed.compare import layer_names
 from tf_mixed.compat import keras_layers
 from tf_mixed.diagnosis import layer_policies
 from tf_mixed.diagnosis.layer_pass import Point
@@ -70,7 +70,7 @@ def of_underflow(trials: Trials, kept: Collection[keras.Layer]) -> list[Finding]
 
 
 def _finding(trials: Trials, layer: keras.Layer, op: str, kind: str, backward: bool) -> Finding:
-    return Finding(probe.layer_paths(trials.model).get(layer, layer.name), op, kind, backward)
+    return Finding(layer_names.layer_paths(trials.model).get(layer, layer.name), op, kind, backward)
 
 
 def _inside(layers: Sequence[keras.Layer]) -> set[keras.Layer]:

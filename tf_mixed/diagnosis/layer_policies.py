@@ -17,7 +17,6 @@ from tf_mixed.compare.batches import Batch
 from tf_mixed.compat import keras_layers
 from tf_mixed.diagnosis import trials
 from tf_mixed.diagnosis.trials import LayersToKeep, Trials
-from tf_mixed.errors import UserError
 
 Policies = Mapping[keras.Layer, str]
 
@@ -142,24 +141,6 @@ def find_layers_to_keep(
         found += trials.find_layers_to_keep(these, trials.layers_in(found), allowed)
         if found and not found[-1].layers:
             break
-    return found
-
-
-def named(model: keras.Layer, wanted: Iterable[str | type]) -> list[keras.Layer]:
-    """The layers that an argument `keep_float32` stands for."""
-    nested, paths, found = probe.nested_paths(model), probe.layer_paths(model), []
-    for item in [wanted] if isinstance(wanted, str | type) else wanted:
-        if isinstance(item, type):
-            found += [layer for layer in paths if isinstance(layer, item)]
-        elif matches := [
-            x for x in paths if item in (x, x.name, paths[x], nested[x], type(x).__name__)
-        ]:
-            found += matches
-        else:
-            raise UserError(
-                f"`keep_float32` names {item!r}, and the model has no such layer. Pass a name "
-                "that `model.summary(expand_nested=True)` shows, or a layer class."
-            )
     return found
 
 

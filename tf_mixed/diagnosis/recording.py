@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed.compare import eager, objectives, probe
+from tf_mixed.compare import eager, objectives, probe, sampling
 from tf_mixed.compare.batches import Batch
 from tf_mixed.compat import keras_layers, tf_tapes
 from tf_mixed.diagnosis.layer_pass import LayerPass, Point
@@ -37,7 +36,7 @@ class TensorSample(NamedTuple):
         array = array if array.itemsize >= 4 else array.astype("float32")
         finite = np.isfinite(array)
         largest = float(np.abs(array).max(initial=0, where=finite))
-        entries = array[_chosen(array.size)].astype("float64") / scale
+        entries = array[sampling.places(array.size, _ENTRIES)].astype("float64") / scale
         return cls(entries, largest / scale, array.size - int(np.count_nonzero(finite)))
 
     @property
@@ -55,11 +54,6 @@ class TensorSample(NamedTuple):
         both = np.isfinite(self.entries) & np.isfinite(exact.entries)
         norm = np.linalg.norm(exact.entries[both])
         return float(np.linalg.norm(self.entries[both] - exact.entries[both]) / (norm or math.inf))
-
-
-@functools.lru_cache(256)
-def _chosen(size: int) -> Any:
-    return slice(None) if size <= _ENTRIES else np.random.default_rng(0).integers(0, size, _ENTRIES)
 
 
 @dataclass
@@ -85,8 +79,7 @@ def record(
     """The backward pass runs at the first of `scales` that gives finite gradients, or the last."""
     recorder = _Recorder(model, bool(scales))
     with (
-        eager.functions_run_eagerly(),  # a graph would hide its layers and ops
-        fixed_noise(),
+        eager.repeatable(),
         recorder.watching() as recorder.state,
         tf_tapes.after_each_op(recorder.note_op) if with_ops else contextlib.nullcontext(),
     ):
@@ -162,17 +155,3 @@ class _Recorder(LayerPass):
         point = Point(self.stack[-1], op_type, self.scale is not None, 0, tuple(result.shape))
         operands = [TensorSample.of(tensor) for tensor in probe.float_tensors(list(inputs))]
         self.result.ops[self.numbered(point)] = TensorSample.of(result), operands
-
-
-def fixed_noise() -> contextlib.AbstractContextManager[None]:
-    """Makes random ops give the same numbers in every run, and in every float type."""
-    random = np.random.default_rng(0)
-
-    def draw(kind: str, shape: Any, dtype: tf.DType) -> tf.Tensor:
-        size = tuple(np.asarray(shape, "int64"))
-        if kind == "uniform":  # on float16's grid, so that none rounds to 0 or to 1
-            return tf.constant((random.integers(0, 1024, size) + 0.5) / 1024, dtype)
-        values = random.standard_normal(size)
-        return tf.constant(np.fmod(values, 2) if kind == "truncated" else values, dtype)
-
-    return eager.random_ops_by(draw)

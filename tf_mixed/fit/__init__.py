@@ -1,6 +1,6 @@
 """All that the package does to Keras's `fit`. It knows no optimizer and no callback of ours.
 
-hooks      the patches by which the rest is attached
+hooks      how a feature attaches to it
 runner     stands in for `model.train_function`, and runs the steps for its clients
 rollback   restores what a skipped step wrote
 split      moves the end of a compiled step out of XLA, for a collective

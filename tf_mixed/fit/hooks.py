@@ -1,14 +1,13 @@
-"""Every patch of Keras's `fit`.
+"""How a feature attaches to Keras's `fit`.
 
-Importing this module wraps four of Keras's public methods. They behave as before for a model that
-has none of our optimizers and callbacks.
+An optimizer or a layer carries an `Extension`, and the first one installs three patches. They find
+the extensions that a model holds, and leave a model without any as it is.
 
     Model.fit                     notes which model is in `fit`, and detaches its clients at the end
-    Model.evaluate                ends what `edit_logs_of_evaluate` began
-    Model.make_train_function     calls the functions in `AFTER_TRAIN_FUNCTION`
-    CallbackList.on_train_begin   calls the functions in `BEFORE_CALLBACKS`, and notes the list
+    Model.make_train_function     calls each extension's `after_train_function`
+    CallbackList.on_train_begin   calls each extension's `before_callbacks`, and notes the list
 
-`attach` and `split_train_function` patch one model: its train function, and an epoch's logs.
+All else here patches one model: its train function, and the logs of an epoch or of `evaluate`.
 """
 
 from __future__ import annotations
@@ -18,6 +17,7 @@ import contextvars
 import functools
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -25,24 +25,60 @@ import keras.src.ops
 from keras.callbacks import CallbackList
 
 from tf_mixed import scopes
-from tf_mixed.compat import keras_models
+from tf_mixed.compat import keras_layers, keras_models, patches
 from tf_mixed.fit import split
 from tf_mixed.fit.runner import Attempts, Client, Runner, TrainFunction
 
-# An optimizer is never shown its model, so Horovod's finds it through these. The first kind is
-# called by `fit` and by `train_on_batch`. The second gets the callbacks of a `fit`, to add to.
-AFTER_TRAIN_FUNCTION: list[Callable[[keras.Model], None]] = []
-BEFORE_CALLBACKS: list[Callable[[keras.Model, CallbackList], None]] = []
-
-_MODEL_IN_FIT = contextvars.ContextVar[keras.Model | None]("model_in_fit", default=None)
-# The lists whose `on_train_begin` is running, the outermost first. A list may hold another.
-_OPEN_LISTS = contextvars.ContextVar[tuple[CallbackList, ...]]("open_lists", default=())
-_AFTER_BEGIN = contextvars.ContextVar[list[Callable[[CallbackList], None]] | None](
-    "after_begin", default=None
-)
-_EVALUATION = contextvars.ContextVar[contextlib.ExitStack | None]("evaluation", default=None)
-_IS_OUR_CALL = contextvars.ContextVar("is_our_call", default=False)  # of `make_train_function`
+_EXTENSIONS = "_tf_mixed_extensions"  # an attribute of an optimizer or a layer
 _ATTACHED = "_tf_mixed_runner"  # a model's attribute, while its runner has clients
+_FINAL_LOGS = "_get_metrics_result_or_logs"  # Keras's method, for an epoch and for `evaluate`
+
+
+@dataclass(frozen=True)
+class Extension:
+    """What a feature does for each model that holds one of its optimizers or layers."""
+
+    # It is called by `fit` and by `train_on_batch`.
+    after_train_function: Callable[[keras.Model], None] = lambda model: None
+    # It gets the callbacks of a `fit`, to add to.
+    before_callbacks: Callable[[keras.Model, CallbackList], None] = lambda model, callbacks: None
+
+
+class HookedCallback(keras.callbacks.Callback):
+    """Abstract: a callback that uses this module, even on a model without extensions."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        _install()  # here, since unpickling calls no `__init__`
+        return super().__new__(cls)
+
+
+@dataclass
+class _Training:
+    """One `fit`, or the `on_train_begin` of a custom loop."""
+
+    model: keras.Model | None = None  # that of `fit`, until its callbacks have begun
+    # The lists whose `on_train_begin` is running, the outermost first. A list may hold another.
+    open_lists: list[CallbackList] = field(default_factory=list)
+    after_begin: list[Callable[[CallbackList], None]] = field(default_factory=list)
+    is_making_function: bool = False  # for `function_for`, and not for the model itself
+
+
+_TRAINING = contextvars.ContextVar[_Training | None]("training", default=None)
+
+
+def _training() -> _Training:
+    return _TRAINING.get() or _Training()
+
+
+def extend(owner: keras.Optimizer | keras.Layer, extension: Extension) -> None:
+    _install()
+    if extension not in (earlier := vars(owner).get(_EXTENSIONS, ())):
+        vars(owner)[_EXTENSIONS] = (*earlier, extension)
+
+
+def extensions_of(model: keras.Model) -> list[Extension]:
+    owners = (*keras_layers.all_layers(model), *keras_models.optimizers_of(model))
+    return list(dict.fromkeys(x for owner in owners for x in vars(owner).get(_EXTENSIONS, ())))
 
 
 def runner_of(model: keras.Model) -> Runner:
@@ -61,7 +97,9 @@ def attach(model: keras.Model, client: Client) -> None:
         runner.clients, runner.history = [], history
     runner.clients.append(client)
     vars(model)[_ATTACHED] = runner
-    on_epoch_logs(model, runner.epoch_logs)
+    vars(model).pop(_FINAL_LOGS, None)
+    original = getattr(model, _FINAL_LOGS)
+    vars(model)[_FINAL_LOGS] = lambda logs: runner.epoch_logs(logs, original)
 
 
 def clients_of(model: keras.Model) -> list[Client]:
@@ -71,24 +109,24 @@ def clients_of(model: keras.Model) -> list[Client]:
 def detach_all(model: keras.Model) -> None:
     if runner := vars(model).pop(_ATTACHED, None):
         runner.clients = []
-        on_epoch_logs(model, None)
+        vars(model).pop(_FINAL_LOGS, None)
 
 
 def all_callbacks() -> list[keras.callbacks.Callback]:
     """For use in `on_train_begin`. Keras tells a callback nothing of the others in its list."""
-    return list(lists[-1].callbacks) if (lists := _OPEN_LISTS.get()) else []
+    return list(lists[-1].callbacks) if (lists := _training().open_lists) else []
 
 
 def call_after_callbacks(function: Callable[[], None]) -> None:
     """For use in `on_train_begin`. Calls `function` after every callback's `on_train_end`."""
-    for callbacks in _OPEN_LISTS.get()[:1]:
+    for callbacks in _training().open_lists[:1]:
         callbacks.callbacks.append(_Last(function))
 
 
 def call_after_begin(function: Callable[[CallbackList], None]) -> None:
     """For use in `on_train_begin`. Calls `function` with the list, when all in it have begun."""
-    if (functions := _AFTER_BEGIN.get()) is not None:
-        functions.append(function)
+    if (training := _training()).open_lists:
+        training.after_begin.append(function)
 
 
 def holds(callback: keras.callbacks.Callback, kind: type) -> bool:
@@ -100,8 +138,16 @@ def holds(callback: keras.callbacks.Callback, kind: type) -> bool:
 
 def edit_logs_of_evaluate(model: keras.Model, edit: Callable[[Any], Any]) -> None:
     """For use in `on_test_begin`. `evaluate` returns what `edit` makes of its logs."""
-    if stack := _EVALUATION.get():
-        stack.enter_context(final_logs_edited(model, edit))
+    stack = contextlib.ExitStack()
+
+    def last_call(name: str, *args: Any, **kwargs: Any) -> Any:
+        stack.close()
+        result = getattr(model, name)(*args, **kwargs)
+        return edit(result) if name == _FINAL_LOGS else result
+
+    # If this `evaluate` raises, the next run ends the edit before it begins.
+    for name in (_FINAL_LOGS, "evaluate", "fit"):
+        stack.enter_context(scopes.shadowed(model, name, functools.partial(last_call, name)))
 
 
 class OneRunCallback(keras.callbacks.Callback):
@@ -137,7 +183,8 @@ def function_for(model: keras.Model, step: Callable[[Any], Any]) -> TrainFunctio
         # Have Keras make a function without XLA, around a step that compiles its own first part.
         step, model.jit_compile = split.split_step(model, step), False
     try:
-        with scopes.shadowed(model, "train_step", step), scopes.assigned(_IS_OUR_CALL, True):
+        own_call = _Training(is_making_function=True)
+        with scopes.shadowed(model, "train_step", step), scopes.assigned(_TRAINING, own_call):
             model.make_train_function(force=True)
         function: TrainFunction = model.train_function
         return function
@@ -147,46 +194,40 @@ def function_for(model: keras.Model, step: Callable[[Any], Any]) -> TrainFunctio
             model.jit_compile = jit_compile
 
 
-def _wraps(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replaces a method by `wrapper(original, self)`. `original` has all its arguments bound."""
-
-    def install(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return wrapper(functools.partial(original, self, *args, **kwargs), self)
-
-        setattr(owner, name, method)
-
-    return install
+@functools.cache
+def _install() -> None:
+    patches.install(patches.FIT, functools.partial(_wrapped, _fit))
+    patches.install(patches.MAKE_TRAIN_FUNCTION, functools.partial(_wrapped, _make_train_function))
+    patches.install(patches.TRAIN_BEGIN, functools.partial(_wrapped, _on_train_begin))
 
 
-@_wraps(keras.Model, "fit")
+def _wrapped(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that calls `wrapper(original, self)`, with all arguments of `original` bound."""
+
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(functools.partial(original, self, *args, **kwargs), self)
+
+    return method
+
+
 def _fit(original: Callable[[], Any], model: keras.Model) -> Any:
     detach_all(model)
     try:
-        with scopes.assigned(_MODEL_IN_FIT, model), scopes.assigned(_OPEN_LISTS, ()):
+        with scopes.assigned(_TRAINING, _Training(model)):
             return original()
     finally:
         detach_all(model)  # after an exception, Keras calls no `on_train_end`
 
 
-@_wraps(keras.Model, "evaluate")
-def _evaluate(original: Callable[[], Any], model: keras.Model) -> Any:
-    with contextlib.ExitStack() as stack, scopes.assigned(_EVALUATION, stack):
-        return original()
-
-
-@_wraps(keras.Model, "make_train_function")
 def _make_train_function(original: Callable[[], Any], model: keras.Model) -> Any:
     result = original()
-    if _IS_OUR_CALL.get():
+    if _training().is_making_function:
         return result
     if vars(model).get(_ATTACHED) not in (None, model.train_function):
         _reattach(model)
-    for hook in AFTER_TRAIN_FUNCTION:
-        hook(model)
+    for extension in extensions_of(model):
+        extension.after_train_function(model)
     return result
 
 
@@ -205,38 +246,21 @@ def _reattach(model: keras.Model) -> None:
             )
 
 
-@_wraps(CallbackList, "on_train_begin")
 def _on_train_begin(original: Callable[[], Any], callbacks: CallbackList) -> Any:
-    callbacks.callbacks[:] = [c for c in callbacks.callbacks if not isinstance(c, OneRunCallback)]
-    if (model := _MODEL_IN_FIT.get()) is not None:
-        _MODEL_IN_FIT.set(None)  # only the first list to begin is that of `fit` itself
-        for hook in BEFORE_CALLBACKS:
-            hook(model, callbacks)
-    outer = _OPEN_LISTS.get()
-    functions: list[Callable[[CallbackList], None]] = []
-    with scopes.assigned(_OPEN_LISTS, (*outer, callbacks)):
-        if outer:
-            return original()
-        with scopes.assigned(_AFTER_BEGIN, functions):
+    for callback in [c for c in callbacks.callbacks if isinstance(c, OneRunCallback)]:
+        callbacks.callbacks.remove(callback)
+    training = _training()
+    model, training.model = training.model, None  # only the first list to begin is that of `fit`
+    for extension in [] if model is None else extensions_of(model):
+        extension.before_callbacks(model, callbacks)
+    if is_outermost := not training.open_lists:
+        training.after_begin = []
+    training.open_lists.append(callbacks)
+    try:
+        with scopes.assigned(_TRAINING, training):
             result = original()
-    for function in functions:
+    finally:
+        training.open_lists.pop()
+    for function in training.after_begin if is_outermost else ():
         function(callbacks)
     return result
-
-
-def on_epoch_logs(
-    model: keras.Model, edit: Callable[[Any, Callable[[Any], Any]], Any] | None
-) -> None:
-    """Has `fit` and `evaluate` take their final logs from `edit(last logs, Keras's own way)`."""
-    vars(model).pop("_get_metrics_result_or_logs", None)
-    if edit is not None:
-        original = model._get_metrics_result_or_logs
-        vars(model)["_get_metrics_result_or_logs"] = lambda logs: edit(logs, original)
-
-
-def final_logs_edited(
-    model: keras.Model, edit: Callable[[Any], Any]
-) -> contextlib.AbstractContextManager[None]:
-    """Has `evaluate` pass its final logs through `edit`, in a block."""
-    original = model._get_metrics_result_or_logs
-    return scopes.shadowed(model, "_get_metrics_result_or_logs", lambda x: edit(original(x)))

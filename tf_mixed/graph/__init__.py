@@ -1,1 +1,1 @@
-"""What `backward/`, `casting/` and `fit/` all know about TensorFlow's ops and graphs."""
+"""What per-layer scales, `autocast` and `fit/` all know about TensorFlow's ops and graphs."""

@@ -13,7 +13,6 @@ import tensorflow as tf
 from tf_mixed import finite, floats, xla
 from tf_mixed.compat import keras_models, keras_optimizers
 from tf_mixed.horovod.exchange import Exchange
-from tf_mixed.horovod.team import new_prefix
 from tf_mixed.optimizers import groups, update
 from tf_mixed.optimizers.base import ScalingOptimizer, step_of
 from tf_mixed.optimizers.gradients import Gradient, Gradients, map_present, without_factors
@@ -40,7 +39,7 @@ class HorovodGroup(Group):
         """The collectives' name. In a model, it still matches after one rank has loaded it anew."""
         if not self._name and self.index_in_model is not None:
             self._name = f"optimizer_{self.index_in_model}_of_{self.exchange.signature(variables)}"
-        self._name = self._name or new_prefix("optimizer")
+        self._name = self._name or self.exchange.team.new_prefix("optimizer")
         return self._name
 
     def register_local_var(self, var: Any) -> None:

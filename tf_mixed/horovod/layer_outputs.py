@@ -10,10 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed.autocasting.check import product_runs
-from tf_mixed.compare import batches, probe
+from tf_mixed.compare import batches, eager, layer_names, probe, sampling
 from tf_mixed.compat import tf_tapes
-from tf_mixed.diagnosis import recording
 from tf_mixed.horovod.team import Team
 
 _ROWS, _ENTRIES = 4, 2**10
@@ -56,12 +54,12 @@ def _few_rows(model: keras.Model, data: Any) -> Any:
 def _passes(model: keras.Model, x: Any, count: int) -> list[Pass]:
     """States and generators move on from one pass to the next, and are restored at the end."""
     passes: list[Pass] = [[] for _ in range(count)]
-    paths, current = probe.paths_with_model(model), Pass()
+    paths, current = layer_names.paths_with_model(model), Pass()
 
     def observe(layer: keras.Layer, inputs: list[tf.Tensor], outputs: list[tf.Tensor]) -> None:
         # A difference at a layer's input comes from the code of the model, or of a layer around it.
         for word, tensors in (("before", inputs), ("in", outputs)):
-            samples = [product_runs.sample(tensor, _ENTRIES) for tensor in tensors]
+            samples = [sampling.sample(tensor, _ENTRIES) for tensor in tensors]
             current.append((f"{word} {paths[layer]!r}", samples))
 
     def end_at_collective(op_type: str, *_: Any) -> None:
@@ -71,7 +69,7 @@ def _passes(model: keras.Model, x: Any, count: int) -> list[Pass]:
 
     with (
         contextlib.suppress(Exception),  # the step itself will raise, if it must
-        product_runs.without_effects(),
+        eager.without_effects(),
         probe.in_float32(model),
         probe.watching(model, observe),
         tf_tapes.after_each_op(end_at_collective),
@@ -80,7 +78,7 @@ def _passes(model: keras.Model, x: Any, count: int) -> list[Pass]:
         x = keras.tree.map_structure(batches.as_tensor_if_array, x)
         for index in range(count):
             current = passes[index]
-            with recording.fixed_noise():
+            with eager.repeatable():
                 observe(model, [], probe.float_tensors(model(x, training=False)))
     return passes
 
@@ -107,5 +105,5 @@ def _error(found: np.ndarray, exact: np.ndarray) -> float:
     """Also relative to the spread, since a field such as pressure stays near a large value."""
     finite = exact[np.isfinite(exact)]
     middle = float(np.median(finite)) if finite.size else 0.0
-    of_spread = product_runs.error(found - middle, exact - middle, _LEAST_SPREAD * abs(middle))
-    return max(of_spread, product_runs.error(found, exact))
+    of_spread = sampling.error(found - middle, exact - middle, _LEAST_SPREAD * abs(middle))
+    return max(of_spread, sampling.error(found, exact))

@@ -7,7 +7,7 @@ its settings, and in `layer_outputs.py` by what it computes.
 
 from __future__ import annotations
 
-import functools
+import gc
 import uuid
 import weakref
 import zlib
@@ -20,7 +20,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_mixed import floats, sync_batch_norm
-from tf_mixed.compare import probe
+from tf_mixed.compare import layer_names
 from tf_mixed.compat import keras_layers, tf_traces
 from tf_mixed.horovod.team import Team
 
@@ -31,29 +31,41 @@ ADVICE = (
 )
 
 
-def watch(layers: Iterable[keras.Layer]) -> None:
-    """Only a layer that was built before this module was imported needs it."""
-    _NORMALIZATIONS.update(x for x in layers if isinstance(x, keras.layers.Normalization))
+def watch(objects: Iterable[Any]) -> None:
+    """Spares `after_broadcast` the search for the layers among these."""
+    found = (x for x in objects if issubclass(type(x), keras.layers.Normalization))
+    _NORMALIZATIONS.update(layer for layer in found if vars(layer).get("built"))
 
 
 def after_broadcast(variables: Sequence[Any], team: Team) -> None:
-    layers = [layer for layer in _NORMALIZATIONS if _has_any(layer, variables)]
+    layers = _normalizations_of(variables)
     if tf.executing_eagerly():
-        _renew(layers)
+        _renew(layers, variables)
         if norms := sync_batch_norm.owners_of(variables):
             match_norms(norms, team)
     elif layers:
         # These reads make it wait for the new values.
         reads = [tf.identity(weight.value) for layer in layers for weight in layer.weights]
-        tf.py_function(lambda *_: _renew(layers), reads, [])
+        tf.py_function(lambda *_: _renew(layers, variables), reads, [])
 
 
-def _renew(normalizations: Sequence[keras.Layer]) -> None:
+def _normalizations_of(variables: Sequence[Any]) -> list[keras.Layer]:
+    """A variable does not know its layer, so only the garbage collector can find a new one."""
+    variances = [v for v in variables if floats.name_of(v).split("/")[-1].startswith("variance")]
+    if not all(any(_has_any(layer, [v]) for layer in _NORMALIZATIONS) for v in variances):
+        gc.unfreeze()  # it lists no frozen object
+        watch(gc.get_objects())
+    return [layer for layer in _NORMALIZATIONS if _has_any(layer, variables)]
+
+
+def _renew(normalizations: Sequence[keras.Layer], variables: Sequence[Any]) -> None:
     for layer in normalizations:
-        before = [np.array(layer.mean), np.array(layer.variance)]
+        before = (layer.mean, layer.variance)
         layer.finalize_state()
-        if not all(map(np.array_equal, before, (layer.mean, layer.variance))):
-            tf_traces.retrace_all_functions()  # a trace holds the old copy as a constant
+        if all(map(np.array_equal, before, (layer.mean, layer.variance))):
+            layer.mean, layer.variance = before  # the traces that hold these are known by them
+        else:
+            tf_traces.retrace_users_of([*before, *variables])
 
 
 def match_norms(layers: Sequence[keras.Layer], team: Team) -> None:
@@ -78,7 +90,7 @@ def unlike_preprocessing(model: keras.Model, team: Team, local: Sequence[Any]) -
     first, *others = team.gather(list(map(_checksum, layers)), "preprocessing").values()
     differing = [i for theirs in others for i, sum_ in enumerate(theirs) if first[i:][:1] != [sum_]]
     found = differing and min(differing) < len(layers)
-    return f"in {probe.paths_with_model(model)[layers[min(differing)]]!r}" if found else ""
+    return f"in {layer_names.paths_with_model(model)[layers[min(differing)]]!r}" if found else ""
 
 
 def _has_any(layer: keras.Layer, variables: Sequence[Any]) -> bool:
@@ -104,20 +116,6 @@ def _comparable(value: Any) -> Any:
         return None
     array = np.asarray(value)
     return [f"{x:.4g}" for x in array.ravel()] if array.dtype.kind == "f" else array.tolist()
-
-
-def _note_each_normalization() -> None:
-    finalize_state = keras.layers.Normalization.finalize_state
-
-    @functools.wraps(finalize_state)
-    def noted(layer: keras.Layer) -> None:
-        watch([layer])
-        finalize_state(layer)
-
-    keras.layers.Normalization.finalize_state = noted
-
-
-_note_each_normalization()
 
 
 def vocabulary_of(layer: keras.Layer) -> list[Any]:

@@ -99,8 +99,8 @@ def _with_state_from_hdf5(filepath: Any, model: keras.Model, objects: Any) -> ke
     if [value.shape for value in values] != [tuple(v.shape) for v in optimizer.variables]:
         raise ValueError(
             f"The optimizer's state in {filepath} does not fit Keras 3's "
-            f"{type(keras_optimizers.innermost(optimizer)).__name__}, as happens with files from Keras 2. "
-            "To keep the weights and start the optimizer afresh, open it with "
+            f"{type(keras_optimizers.innermost(optimizer)).__name__}, as happens with files from "
+            "Keras 2. To keep the weights and start the optimizer afresh, open it with "
             "`keras.saving.load_model(path, compile=False)`, and compile it."
         )
     for variable, value in zip(optimizer.variables, values, strict=True):

@@ -11,6 +11,8 @@ import keras.src.ops
 
 from tf_mixed import settings
 from tf_mixed.compat import keras_optimizers
+from tf_mixed.fit import hooks
+from tf_mixed.horovod.callbacks import lockstep
 from tf_mixed.horovod.exchange import Exchange, local_weights
 from tf_mixed.horovod.group import HorovodGroup, group_of
 from tf_mixed.horovod.team import Team
@@ -99,8 +101,8 @@ def PartialDistributedOptimizer(
 
 
 def join(optimizer: ScalingOptimizer, group: HorovodGroup) -> None:
-    """`callbacks/lockstep.py` later finds the group in the model, and prepares `fit` for it."""
     step_of(optimizer).group = group
+    hooks.extend(optimizer, lockstep.EXTENSION)
     optimizer.register_local_var = group.register_local_var
 
 
@@ -129,6 +131,6 @@ def has_schedule(optimizer: keras.Optimizer) -> bool:
     """Whether a learning rate follows from the count of iterations."""
     schedule = keras.optimizers.schedules.LearningRateSchedule
     return any(
-        isinstance(m._learning_rate, schedule)
+        isinstance(m._learning_rate, schedule)  # noqa: SLF001
         for m in keras_optimizers.members(keras_optimizers.innermost(optimizer))
     )

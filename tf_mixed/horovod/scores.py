@@ -19,20 +19,20 @@ from tf_mixed.horovod.team import Team
 Values = dict[str, np.ndarray]
 
 
-class Snapshot(NamedTuple):
+class MetricsSnapshot(NamedTuple):
     """Of one rank's metrics, at the end of a pass over its data."""
 
     results: Values
     state: list[np.ndarray]
 
     @classmethod
-    def of(cls, model: keras.Model) -> Snapshot:
+    def of(cls, model: keras.Model) -> MetricsSnapshot:
         state = [variable.numpy() for variable in model.metrics_variables]
         return cls(_results_at(model, state), state)
 
 
 def combined(
-    model: keras.Model, logs: dict[str, Any], snapshots: dict[str, Snapshot], team: Team
+    model: keras.Model, logs: dict[str, Any], snapshots: dict[str, MetricsSnapshot], team: Team
 ) -> dict[str, Any]:
     """A collective. `snapshots` has one for each prefix of the logs' names, such as "val_".
 
@@ -68,7 +68,9 @@ def combined(
     return {name: value if value.ndim else float(value) for name, value in values.items()}
 
 
-def _metrics_behind(name: str, prefix: str, passes: list[tuple[Values, Snapshot]]) -> list[str]:
+def _metrics_behind(
+    name: str, prefix: str, passes: list[tuple[Values, MetricsSnapshot]]
+) -> list[str]:
     """Those whose result is this log on every rank. A step may log one under another name."""
     matches = [
         metric
@@ -115,7 +117,7 @@ def _results_at(model: keras.Model, state: list[np.ndarray]) -> Values:
 
 def single_metrics(model: keras.Model) -> list[keras.Metric]:
     """Its metrics, with those that it was compiled with in place of their holder."""
-    holder = model._compile_metrics if model.compiled else None
+    holder = model._compile_metrics if model.compiled else None  # noqa: SLF001
     return [
         m for metric in model.metrics for m in (holder.metrics if metric is holder else [metric])
     ]

@@ -18,7 +18,7 @@ from tf_mixed.compat import keras_models, keras_optimizers
 from tf_mixed.horovod import collectives
 from tf_mixed.horovod.group import group_of
 from tf_mixed.horovod.team import Team, is_elastic
-from tf_mixed.optimizers.base import ScalingOptimizer, memory_of, step_of
+from tf_mixed.optimizers.base import ScalingOptimizer, scale_history_of, step_of
 
 
 def shared(
@@ -26,22 +26,22 @@ def shared(
 ) -> list[Any]:
     """`variables`, less the local ones and what the optimizers keep for those."""
     local = [*local, *(v for r in map(group_of, optimizers) if r for v in r.exchange.local())]
-    slots = [slot for o in optimizers for variable in local for slot in slots(o, variable)]
+    slots = [slot for o in optimizers for variable in local for slot in slots_of(o, variable)]
     keys = {id(floats.backend_value(variable)) for variable in (*local, *slots)}
     return [variable for variable in variables if id(floats.backend_value(variable)) not in keys]
 
 
 def state_of(optimizers: Sequence[keras.Optimizer], team: Team | None = None) -> list[Any]:
-    """Their variables, with what they remember for `autocast`.
+    """Their variables, with the scales' history of delayed scaling.
 
-    With a `team` it is a collective, and an optimizer gets a memory if it has one on any rank.
+    With a `team` it is a collective, and an optimizer gets a history if it has one on any rank.
     """
     ours = [o for o in optimizers if isinstance(o, ScalingOptimizer)]
-    own = [step_of(optimizer).memory is not None for optimizer in ours]
-    of_ranks = team.gather(own, "has_memory").values() if team else [own]
-    memories = [memory_of(o) for o, *has in zip(ours, *of_ranks, strict=False) if any(has)]
-    remembered = [variable for memory in memories for variable in memory.variables.values()]
-    return [*(variable for o in optimizers for variable in o.variables), *remembered]
+    own = [bool(step_of(optimizer).scale_history) for optimizer in ours]
+    of_ranks = team.gather(own, "has_history").values() if team else [own]
+    histories = [scale_history_of(o) for o, *has in zip(ours, *of_ranks, strict=False) if any(has)]
+    delayed = [variable for history in histories for variable in history.values()]
+    return [*(variable for o in optimizers for variable in o.variables), *delayed]
 
 
 def copy_from(root: int, variables: Sequence[Any], team: Team) -> None:
@@ -175,14 +175,14 @@ def _listed(rates: Sequence[float]) -> str:
     return ", ".join(f"{rate:g}" for rate in rates)
 
 
-def slots(optimizer: keras.Optimizer, variable: Any) -> list[keras.Variable]:
+def slots_of(optimizer: keras.Optimizer, variable: Any) -> list[keras.Variable]:
     """The moments, averages and the like that `optimizer` keeps for one variable."""
     found = []
     for member in keras_optimizers.members(keras_optimizers.innermost(optimizer)):
         if (index := keras_optimizers.variable_index(member, variable)) is None:
             continue
-        known = member._trainable_variables
+        known = member._trainable_variables  # noqa: SLF001
         lists = (v for v in vars(member).values() if isinstance(v, list) and len(v) == len(known))
-        others = [v for v in lists if v is not known and v is not member._variables]
+        others = [v for v in lists if v is not known and v is not member._variables]  # noqa: SLF001
         found += [v[index] for v in others if isinstance(v[index], keras.Variable)]
     return found

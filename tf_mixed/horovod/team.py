@@ -22,11 +22,6 @@ from tf_mixed.fit import split
 _USERS = itertools.count()
 
 
-def new_prefix(kind: str) -> str:
-    """Call it at an object's first use: ranks may create objects in different orders."""
-    return f"{kind}_{next(_USERS)}"
-
-
 def is_elastic() -> bool:
     return os.environ.get("HOROVOD_ELASTIC", "0") != "0"
 
@@ -64,6 +59,11 @@ class Team:
     @property
     def is_first(self) -> bool:
         return bool(raw.rank() == self.ranks[0])
+
+    @staticmethod
+    def new_prefix(kind: str) -> str:
+        """Call it at an object's first use: ranks may create objects in different orders."""
+        return f"{kind}_{next(_USERS)}"
 
     def require_registered(self) -> None:
         if self.process_set.process_set_id is None:

@@ -7,6 +7,7 @@ Terms:
     site           a place in the backward pass where a gradient gets a further scale of its own
     scaler         chooses the scales, takes them off the gradients, and learns from each step
     observation    the numbers by which a scaler moves its scales, such as the loss being finite
+    judge          may refuse a step for a cause of its own, as `autocast`'s delayed scaling does
     group          the replicas that take a step together
     split          the point where a compiled step leaves XLA, for a collective: `fit/split.py`
 

@@ -1,4 +1,4 @@
-"""The optimizer with a scale per layer, and its settings. `per_layer.py` has its scaler."""
+"""The optimizer with a scale per layer, and its settings. `per_layer/` has its scaler."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -12,9 +12,9 @@ import keras.src.ops
 import tensorflow as tf
 
 from tf_mixed import floats
-from tf_mixed.autocasting.delayed import scale_history
 from tf_mixed.compat import keras_models, keras_optimizers, tf_traces
-from tf_mixed.optimizers import saving
+from tf_mixed.fit import hooks
+from tf_mixed.optimizers import saving, stalls
 from tf_mixed.optimizers.gradients import Gradient, UnscaleLog, as_tensors, map_present
 from tf_mixed.optimizers.scaler import Scaler
 from tf_mixed.optimizers.step import Step
@@ -49,7 +49,8 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         super().__init__(inner_optimizer, settings.initial_scale, name=name, **kwargs)
         # Create the scaler's variables now: Keras calls `scale_loss` before `build`.
         scaler = scaler_class(settings, self._new_variable)
-        saving.export_with(self, lambda: self._step.unsaved_variables())
+        saving.export_with(self, lambda: [local.variable for local in scaler.local_variables])
+        hooks.extend(self, stalls.extension(lambda: (applied_steps(self), skipped_steps(self))))
         self._unscale_log = UnscaleLog()
         self._pending: saving.PendingState | None = None
         self._was_traced_unbuilt = False
@@ -164,8 +165,9 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @property
     def retaken_steps(self) -> int:
-        """How many steps `fit` took again, because a scale that `autocast` remembered was stale."""
-        return self._step.memory.read_history().retaken_steps if self._step.memory else 0
+        """How many steps `fit` took again, because a delayed scale of `autocast` was stale."""
+        retakes = self._step.scale_history.get(saving.RETAKES)
+        return 0 if retakes is None else int(retakes.value.numpy()[0])
 
     # Every other public attribute is a setting of the scaler, or else the inner optimizer's.
 
@@ -269,16 +271,15 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
             saving.SavedState.of(self._saved(), self.inner_optimizer).write(store)
 
     def _saved(self) -> dict[str, keras.Variable]:
-        step = self._step
-        return step.scaler.variables | (step.memory.variables if step.memory else {})
+        return self._step.scaler.variables | self._step.scale_history
 
     def load_own_variables(self, store: Any) -> None:
         state, inner = saving.SavedState.read(store), self.inner_optimizer
         if self._pending:
             self._pending.take_back()
         self._pending = None
-        if not state.own.keys().isdisjoint(scale_history.NAMES):
-            memory_of(self)
+        if state.has_scale_history:
+            scale_history_of(self)
         with saving.warning_of_mismatch():
             if self.built or not state.built:
                 state.restore(self._saved(), inner, type(self).__name__)
@@ -302,21 +303,23 @@ def step_of(optimizer: ScalingOptimizer) -> Step:
     return optimizer._step  # noqa: SLF001
 
 
-def memory_of(optimizer: ScalingOptimizer) -> scale_history.Memory:
+def scale_history_of(optimizer: ScalingOptimizer) -> dict[str, keras.Variable]:
     """It is made when it is first needed, and is not among `variables`, whose length users know."""
-    if (step := step_of(optimizer)).memory is None:
-        scale = optimizer.dynamic_scale.value
-        with (
-            scale.distribute_strategy.scope()
-            if _is_distributed(scale)
-            else contextlib.nullcontext()
-        ):
-            step.memory = scale_history.Memory(optimizer._new_variable)  # noqa: SLF001
-    return step.memory
+    if not (history := step_of(optimizer).scale_history):
+        with variable_scope_of(optimizer):
+            for name, value in saving.new_scale_history().items():
+                history[name] = optimizer._new_variable(name, value)  # noqa: SLF001
+    return history
 
 
-def _is_distributed(variable: tf.Variable) -> bool:
-    return isinstance(variable, tf.distribute.DistributedValues)
+@contextlib.contextmanager
+def variable_scope_of(optimizer: ScalingOptimizer) -> Iterator[None]:
+    """For making variables that lie where the optimizer's do, at any time."""
+    scale = optimizer.dynamic_scale.value
+    is_distributed = isinstance(scale, tf.distribute.DistributedValues)
+    scope = scale.distribute_strategy.scope() if is_distributed else contextlib.nullcontext()
+    with scope, tf.init_scope(), tf_traces.without_retracing():
+        yield
 
 
 def scaling_optimizers_of(model: keras.Model, needed_by: str) -> list[ScalingOptimizer]:
@@ -332,6 +335,10 @@ def scaling_optimizers_of(model: keras.Model, needed_by: str) -> list[ScalingOpt
 def applied_steps(optimizer: ScalingOptimizer) -> int:
     """The number of `apply` calls that were not skipped, those that only accumulate included."""
     return int(raw_iterations(optimizer.inner_optimizer).value.numpy())
+
+
+def skipped_steps(optimizer: ScalingOptimizer) -> int:
+    return int(optimizer.skipped_steps.value.numpy())
 
 
 def has_pending_state(optimizer: keras.Optimizer) -> bool:
@@ -371,7 +378,7 @@ def _start_averages_at_weights(inner: keras.Optimizer) -> None:
 
 def raw_iterations(optimizer: keras.Optimizer) -> keras.Variable:
     """The number of `apply` calls, which `iterations` divides by the accumulation steps."""
-    return optimizer._iterations
+    return optimizer._iterations  # noqa: SLF001
 
 
 def moving_averages(optimizer: keras.Optimizer) -> list[tuple[Any, keras.Variable]]:

@@ -13,12 +13,12 @@ import keras
 import tensorflow as tf
 
 from tf_mixed.compat import tf_graphs, tf_tapes
+from tf_mixed.graph import self_scaled
 from tf_mixed.optimizers.base import ScalingOptimizer
 from tf_mixed.optimizers.dynamic import DynamicSettings
 from tf_mixed.optimizers.outer_rule import OuterRule
-from tf_mixed.optimizers.per_layer.backward import linearity
-from tf_mixed.optimizers.scaler import NewVariable, Observation, Scaler
-from tf_mixed.optimizers.update import Outcome
+from tf_mixed.optimizers.scaler import LossObservation, NewVariable, Scaler
+from tf_mixed.optimizers.update import UpdateOutcome
 
 
 @final
@@ -51,7 +51,7 @@ class OnDemandScaler(Scaler):
         tensors = filter(tf.is_tensor, (*inputs, *outputs))
         self._ran_float16 |= any(tensor.dtype == tf.float16 for tensor in tensors)
 
-    def update(self, observation: Observation, outcome: Outcome) -> None:
+    def update(self, observation: LossObservation, outcome: UpdateOutcome) -> None:
         self._first_backward_pass.close()
         if self._ran_float16:
             self._is_needed = True
@@ -78,7 +78,7 @@ class OnDemandScaler(Scaler):
 
 def _computes_in_float16() -> bool:
     if (graph := tf_graphs.current_graph()) is not None:
-        return linearity.computes_in_float16(graph.get_operations())
+        return self_scaled.computes_in_float16(graph.get_operations())
     return bool(keras.mixed_precision.global_policy().compute_dtype == "float16")
 
 

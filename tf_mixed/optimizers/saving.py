@@ -8,8 +8,13 @@ Format 1 is one flat store:
     own.<name>       each of the wrapper's variables
     inner.<index>    each entry of `inner_optimizer.variables`
 
-Format 2 also has the entries `own.<name>` of `memory.NAMES`. A state without those is written as
-format 1, so that earlier releases can read it.
+Format 2 also has the scales' history of `autocast`'s delayed scaling:
+
+    own.operand_levels   a row of divisors for each role of an operand, and a row that is 1 for each
+                         product that is measured for good
+    own.retake_history   the retaken steps, their debt, and the latest of them
+
+A state without those is written as format 1.
 
 Keras's own optimizers number their entries instead. Those are read too.
 """
@@ -27,9 +32,9 @@ import keras.src.ops
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed.autocasting.delayed import scale_history
-
 FORMAT_VERSION = 2
+SCALE_HISTORY = DIVISORS, RETAKES = ("operand_levels", "retake_history")
+MAX_PRODUCTS = 1024  # of one step, that have a history
 
 Pairs = list[tuple[keras.Variable, Any]]
 
@@ -50,10 +55,12 @@ class SavedState:
         values = {name: variable.numpy() for name, variable in own.items()}
         return cls(values, [v.numpy() for v in inner.variables], inner.built, _lineage(inner))
 
+    @property
+    def has_scale_history(self) -> bool:
+        return not self.own.keys().isdisjoint(SCALE_HISTORY)
+
     def write(self, store: Any) -> None:
-        store["format_version"] = np.int64(
-            1 if self.own.keys().isdisjoint(scale_history.NAMES) else 2
-        )
+        store["format_version"] = np.int64(2 if self.has_scale_history else 1)
         store["inner_class"] = np.frombuffer(" ".join(self.inner_class).encode(), np.uint8)
         store["built"] = np.int64(self.built)
         for name, value in self.own.items():
@@ -111,6 +118,11 @@ class SavedState:
     def own_pairs(self, own: Mapping[str, keras.Variable]) -> Pairs:
         shared = [name for name in own if name in self.own]
         return _checked_pairs([own[name] for name in shared], [self.own[name] for name in shared])
+
+
+def new_scale_history() -> dict[str, tf.Tensor]:
+    divisors = tf.concat([tf.ones([3, MAX_PRODUCTS]), tf.zeros([1, MAX_PRODUCTS])], 0)
+    return {DIVISORS: divisors, RETAKES: tf.zeros([3], tf.int64)}
 
 
 class PendingState:
@@ -216,14 +228,14 @@ def _lineage(optimizer: keras.Optimizer) -> tuple[str, ...]:
 
 def track_in_checkpoints(owner: Any, name: str, variable: keras.Variable) -> None:
     """Makes `variable` part of what `tf.train.Checkpoint` saves and restores for `owner`."""
-    owner._track_trackable(variable, name=name, overwrite=True)
+    owner._track_trackable(variable, name=name, overwrite=True)  # noqa: SLF001
 
 
 def export_with(owner: Any, variables: Callable[[], Sequence[tf.Variable]]) -> None:
     """Has a SavedModel hold variables that its functions capture. Checkpoints leave them out."""
 
     def children(save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        found = dict(type(owner)._trackable_children(owner, save_type, **kwargs))
+        found = dict(type(owner)._trackable_children(owner, save_type, **kwargs))  # noqa: SLF001
         if save_type == "savedmodel":
             found.update({f"scratch_{i}": variable for i, variable in enumerate(variables())})
         return found

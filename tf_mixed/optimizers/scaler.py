@@ -1,7 +1,7 @@
 """What all scalers share: the outer scale, its counters, and what is observed of the loss.
 
 To add a scaler, implement `Scaler.outer_rule`, and hand its class to a `ScalingOptimizer`.
-`fixed.py` does both in one short file. `per_layer.py` adds variables and observations.
+`fixed.py` does both in one short file. `per_layer/` adds variables and observations.
 """
 
 from __future__ import annotations
@@ -15,13 +15,12 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import finite, floats
-from tf_mixed.autocasting import marking
 from tf_mixed.compat import keras_optimizers, tf_xla
-from tf_mixed.optimizers import groups
+from tf_mixed.optimizers import groups, self_scaling
 from tf_mixed.optimizers.gradients import Gradient, Gradients
 from tf_mixed.optimizers.groups import LocalVariable
 from tf_mixed.optimizers.outer_rule import Evidence, OuterRule, OuterState
-from tf_mixed.optimizers.update import Outcome
+from tf_mixed.optimizers.update import UpdateOutcome
 
 # Replicas take the maximum of these, so the worst is the highest. 0 means that no loss was scaled.
 FINITE_LOSS, INFINITE_LOSS, NAN_LOSS = 1.0, 2.0, 3.0
@@ -29,7 +28,7 @@ FINITE_LOSS, INFINITE_LOSS, NAN_LOSS = 1.0, 2.0, 3.0
 NewVariable = Callable[[str, tf.Tensor], keras.Variable]  # takes its name and its first value
 
 
-class Observation(NamedTuple):
+class LossObservation(NamedTuple):
     """A scaler may have a kind of its own: any nest of float32 tensors without NaNs.
 
     Replicas combine observations by their maximum, so 0 must mean that nothing was measured.
@@ -89,15 +88,18 @@ class Scaler(abc.ABC):
             for g, source in zip(raw, sources, strict=True)
         ]
 
-    def take_observation(self) -> Any:
-        """What this replica has seen since the last step, which it then forgets."""
-        return Observation(self._loss.read_and_reset())
+    def take_observation(self, is_judged: bool) -> Any:
+        """What this replica has seen since the last step, which it then forgets.
+
+        `is_judged` says whether the step has a `Judge`.
+        """
+        return LossObservation(self._loss.read_and_reset())
 
     def allows(self, observation: Any) -> tf.Tensor | bool:
         """Whether finite gradients may be applied, given what all replicas have seen."""
         return True
 
-    def update(self, observation: Any, outcome: Outcome) -> None:
+    def update(self, observation: Any, outcome: UpdateOutcome) -> None:
         """Moves the outer scale and the counters. A scaler with more to move calls this too."""
         loss_is_finite = observation.loss <= FINITE_LOSS
         evidence = Evidence(loss_is_finite=loss_is_finite, **outcome._asdict())
@@ -132,7 +134,7 @@ class Scaler(abc.ABC):
         """What the last loss was multiplied by."""
         scale = self.outer_scale()
         if not self.has_scaled_a_loss:
-            if marking.any_under_autocast(sources):  # `autocast` needs no loss scale
+            if self_scaling.owns_any(sources):  # `autocast` needs no loss scale
                 scale = tf.constant(1.0)
             else:
                 self.warn_of_missing_scale_loss()

@@ -1,33 +1,45 @@
-"""Warns when a `fit` without `OverflowGuard` updates nothing. Importing it registers its hook."""
+"""Warns when a `fit` without `OverflowGuard` updates nothing."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any, final
 
 import keras
 import numpy as np
 
-from tf_mixed.callbacks.overflow_guard import OverflowGuard
-from tf_mixed.compat import keras_models
-from tf_mixed.diagnosis import cause
 from tf_mixed.fit import hooks
-from tf_mixed.optimizers.base import ScalingOptimizer, applied_steps
 
 # A dynamic scale needs some skips to settle. So very short epochs count together, or at the end.
 _FEWEST_SKIPS = 20
+MASKED_NAN = (
+    "A `where` around the result hides a NaN from the loss, but not from its gradient. Replace the "
+    "NaN before the arithmetic, as in `where(isnan(target), 0, target)`, and mask the result after."
+)
+
+Counts = Callable[[], tuple[int, int]]  # an optimizer's applied steps, and its skipped ones
+
+
+class ExplainingCallback(keras.callbacks.Callback):
+    """Abstract: it explains skipped steps itself, so a `fit` that has one gets no warning here."""
+
+
+def extension(counts: Counts) -> hooks.Extension:
+    def add_watcher(_: keras.Model, callbacks: keras.callbacks.CallbackList) -> None:
+        if not hooks.holds(callbacks, ExplainingCallback):
+            callbacks.callbacks.append(_StallWatcher(counts))
+
+    return hooks.Extension(before_callbacks=add_watcher)
 
 
 @final
 class _StallWatcher(hooks.OneRunCallback):
-    def __init__(self, optimizer: ScalingOptimizer) -> None:
+    def __init__(self, counts: Counts) -> None:
         super().__init__()
-        self._optimizer, self._has_warned, self._loss = optimizer, False, None
+        self._counts, self._has_warned, self._loss = counts, False, None
         self._before = (0, 0)
         self._skips = 0  # of the latest epochs, as far as those had no update
-
-    def _counts(self) -> tuple[int, int]:
-        return applied_steps(self._optimizer), int(self._optimizer.skipped_steps.value.numpy())
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._before = self._counts()
@@ -48,7 +60,7 @@ class _StallWatcher(hooks.OneRunCallback):
             return
         self._has_warned = True
         is_finite = self._loss is not None and np.isfinite(self._loss).all()
-        advice = f"The loss is finite. If the data holds NaN: {cause.MASKED_NAN} " * bool(is_finite)
+        advice = f"The loss is finite. If the data holds NaN: {MASKED_NAN} " * bool(is_finite)
         if self._skips < _FEWEST_SKIPS:
             advice = f"So few may only be a loss scale that is still settling. {advice}"
         steps = "1 step was" if self._skips == 1 else f"{self._skips} steps were"
@@ -57,12 +69,3 @@ class _StallWatcher(hooks.OneRunCallback):
             f"{advice}The callback `tf_mixed.OverflowGuard()` names the cause.",
             stacklevel=2,
         )
-
-
-def _add_to_fit(model: keras.Model, callbacks: keras.callbacks.CallbackList) -> None:
-    if not hooks.holds(callbacks, OverflowGuard):
-        ours = [o for o in keras_models.optimizers_of(model) if isinstance(o, ScalingOptimizer)]
-        callbacks.callbacks += map(_StallWatcher, ours)
-
-
-hooks.BEFORE_CALLBACKS.append(_add_to_fit)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
 
 from tf_mixed import devices, floats, xla
-from tf_mixed.autocasting.delayed import tracking
-from tf_mixed.autocasting.delayed.scale_history import Memory
 from tf_mixed.compat import tf_xla
 from tf_mixed.fit import rollback, split
 from tf_mixed.optimizers import groups
@@ -28,6 +26,18 @@ from tf_mixed.optimizers.scaler import Scaler
 from tf_mixed.optimizers.update import apply_if_finite
 
 
+class Judge(Protocol):
+    """Refuses a step for a cause that its gradients do not show, as delayed scaling does."""
+
+    def observe(
+        self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
+    ) -> tuple[Sequence[tf.Tensor], Any] | None:
+        """The gradients to apply, and an observation as a scaler's. None if it has no part here."""
+
+    def update(self, observation: Any) -> tf.Tensor:
+        """Learns from what all replicas have observed, and returns whether the step counts."""
+
+
 class Step:
     """What an optimizer does with gradients. `base.step_of` gives an optimizer's.
 
@@ -35,19 +45,17 @@ class Step:
         scaler: Fixed, dynamic or per-layer.
         group: Horovod's ranks, once the optimizer has joined them. If None, each call takes the
             replicas of the current `tf.distribute` strategy, or runs alone.
-        memory: Exists once `fit` has trained a model under `autocast`, or such a state was loaded.
+        judge: None, unless a feature has given it one.
+        scale_history: The variables that are saved for delayed scaling, once there are any.
     """
 
     def __init__(self, scaler: Scaler) -> None:
         self.scaler = scaler
         self.group: Group | None = None
-        self.memory: Memory | None = None
+        self.judge: Judge | None = None
+        self.scale_history: dict[str, keras.Variable] = {}
         # Holds `LAST_TAPE_GROUP` as the step's first `scale_loss` found it.
         self._tape_before_loss: list[Group | None] = []
-
-    def unsaved_variables(self) -> list[tf.Variable]:
-        report = [self.memory.report] if self.memory else []
-        return [*(local.variable for local in self.scaler.local_variables), *report]
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         self._tape_before_loss = self._tape_before_loss or [groups.LAST_TAPE_GROUP.get()]
@@ -59,8 +67,8 @@ class Step:
         """The part that each replica runs on its own. It goes on in `_finish`."""
         gradients = self.scaler.unscale(raw, variables) if are_scaled else without_factors(raw)
         gradients = [g and g.prepared_for(v) for g, v in zip(gradients, variables, strict=True)]
-        gradients, of_products = self._judge_products(gradients, variables)
-        observation = (self.scaler.take_observation(), of_products)
+        gradients, of_judge = self._show_to_judge(gradients, variables)
+        observation = (self.scaler.take_observation(bool(of_judge)), of_judge)
 
         group = self._choose_group()
         finish = functools.partial(self._finish, inner, group, variables)
@@ -90,22 +98,21 @@ class Step:
         group.check(inner, variables)
         gradients, observation, allowed = group.reduce(variables, gradients, observation)
         run = self._choose_caller(inner, group, variables, gradients)
-        of_scaler, of_products = observation
-        if self.memory and of_products:
-            allowed &= run(self.memory.update, of_products)
+        of_scaler, of_judge = observation
+        if self.judge and of_judge:
+            allowed &= run(self.judge.update, of_judge)
         allowed &= run(self.scaler.allows, of_scaler)
         with tf.name_scope(rollback.REFUSES_ITSELF):
             outcome = run(apply_if_finite, inner, gradients, variables, allowed)
         run(self.scaler.update, of_scaler, outcome)
 
-    def _judge_products(self, gradients: Gradients, variables: list[Any]) -> tuple[Gradients, Any]:
-        """Also what the products at remembered scales have shown. Without a ledger, nothing."""
-        if not (self.memory and (ledger := tracking.current())):
-            return gradients, ()
+    def _show_to_judge(self, gradients: Gradients, variables: list[Any]) -> tuple[Gradients, Any]:
+        """Also the judge's observation, which is empty if there is none."""
         present = {i: gradient for i, gradient in enumerate(gradients) if gradient}
-        values, observation = ledger.close(
-            [values_of(g.tensor) for g in present.values()], [variables[i] for i in present]
-        )
+        given = [values_of(g.tensor) for g in present.values()], [variables[i] for i in present]
+        if not (found := self.judge and self.judge.observe(*given)):
+            return gradients, ()
+        values, observation = found
         for (i, gradient), tensor in zip(present.items(), values, strict=True):
             gradients[i] = gradient._replace(tensor=with_values(gradient.tensor, tensor))
         return gradients, observation

@@ -21,7 +21,7 @@ RunIf = Callable[[tf.Tensor, Callable[[], object]], None]
 _Checked = Sequence[tuple[Gradient, tf.DType]]  # each with the format of its variable
 
 
-class Outcome(NamedTuple):
+class UpdateOutcome(NamedTuple):
     applied: tf.Tensor
     sampled_peak: tf.Tensor  # the largest magnitude in a sample of the true gradients
     keeps_scale: tf.Tensor | bool = False  # a scaler knows that a skip has another cause
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
 def apply_if_finite(
     inner: keras.Optimizer, gradients: Gradients, variables: Sequence[Any], allowed: Any
-) -> Outcome:
+) -> UpdateOutcome:
     run_if: RunIf
     if tf_xla.will_be_compiled():
         check, run_if = _check_by_sums if finite.on_cpu() else _check_by_peaks, run_if_under_xla()
@@ -51,7 +51,9 @@ def apply_if_finite(
 
     run_if(applied, update)
     shared = [gradient for gradient, _ in present if not gradient.is_local]
-    return Outcome(applied, _sampled_peak([shared[0], shared[-1]]) if shared else tf.constant(0.0))
+    return UpdateOutcome(
+        applied, _sampled_peak([shared[0], shared[-1]]) if shared else tf.constant(0.0)
+    )
 
 
 def _check_each(checked: _Checked) -> tf.Tensor:

@@ -12,8 +12,8 @@ from keras import layers
 import tf_mixed
 from tests.helpers import tools
 from tf_mixed.autocasting.delayed import norms, operand_scales
-from tf_mixed.autocasting.delayed.operand_scales import MAX_PRODUCTS
-from tf_mixed.autocasting.delayed.tracking import Ledger
+from tf_mixed.autocasting.delayed.tracking import ScaleTracker
+from tf_mixed.optimizers.saving import MAX_PRODUCTS
 
 
 @functools.cache
@@ -55,13 +55,13 @@ def judged_product():
     layer.build((8, 16))
 
     @tf.function(jit_compile=True, autograph=False)
-    def step(x, upstream, levels):
-        with (ledger := Ledger(levels, ())).applied():
+    def step(x, upstream, divisors):
+        with (tracker := ScaleTracker(divisors, ())).applied():
             with tf.GradientTape() as tape:
                 tape.watch(x)
                 y = layer(x)
             gradients = tape.gradient(y, [x, layer.kernel], upstream)
-            return [y, *gradients], ledger.close(gradients, [layer.kernel] * 2)[1]
+            return [y, *gradients], tracker.close(gradients, [layer.kernel] * 2)[1]
 
     return layer.kernel, step
 
@@ -79,13 +79,13 @@ def test_a_sound_product_is_right_and_retakes_find_one(sizes, staleness, spread,
     )
     x *= 2.0 ** -random.integers(0, spread + 1, (8, 1))
     variable.assign(kernel)
-    levels = np.ones((4, MAX_PRODUCTS), "float32")
-    levels[:3, 0] = 2.0 ** (np.array(sizes) + np.array(staleness) // 2)
+    divisors = np.ones((4, MAX_PRODUCTS), "float32")
+    divisors[:3, 0] = 2.0 ** (np.array(sizes) + np.array(staleness) // 2)
     for _ in range(8):
-        (y, *found), seen = step(np.float32(x), np.float32(upstream), levels)
+        (y, *found), seen = step(np.float32(x), np.float32(upstream), divisors)
         if not np.any(seen.is_unsound):
             break
-        levels[:3] = operand_scales.levels_for_retake(levels[:3], seen.levels.numpy())
+        divisors[:3] = operand_scales.divisors_for_retake(divisors[:3], seen.divisors.numpy())
     else:
         assert spread >= 12
         return
@@ -98,5 +98,5 @@ def test_a_sound_product_is_right_and_retakes_find_one(sizes, staleness, spread,
     [(8, 0, 8), (0.25, 0, operand_scales.DECAY), (0.25, 1, 0.25), (0, 1, 1), (2.0**99, 0, 2.0**60)],
 )
 def test_the_next_level(seen, is_unsound, expected):
-    observation = operand_scales.Observation(tf.constant(seen, tf.float32), [float(is_unsound)])
-    tools.assert_close(operand_scales.next_levels(tf.ones([]), observation), expected, rtol=1e-6)
+    observation = operand_scales.StepObservation(tf.constant(seen, tf.float32), [float(is_unsound)])
+    tools.assert_close(operand_scales.next_divisors(tf.ones([]), observation), expected, rtol=1e-6)

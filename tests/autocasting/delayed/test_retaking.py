@@ -1,4 +1,4 @@
-"""In `fit`, a remembered scale that is stale costs a second attempt, and never a wrong value."""
+"""In `fit`, a delayed scale that is stale costs a second attempt, and never a wrong value."""
 
 import functools
 import pickle
@@ -14,7 +14,8 @@ from benchmarks.zoo import models
 from tests.helpers import marks, tools
 from tests.helpers.cases import Custom
 from tf_mixed.autocasting.delayed import tracking
-from tf_mixed.optimizers.base import memory_of
+from tf_mixed.autocasting.delayed.scale_history import ScaleHistory
+from tf_mixed.optimizers.base import scale_history_of
 
 X, Y = models.normal(8, 6, 16), models.normal(8, 4)
 ONE_OUTLIER = np.float32([1e6] + [1] * 7)[:, None, None]
@@ -64,10 +65,10 @@ class Twins:
 
     def forget(self):
         """Retakes that come in quick succession would have the products measured."""
-        memory_of(self.optimizer).history.assign([0, 0, 0])
+        ScaleHistory.of(self.optimizer).retakes.assign([0, 0, 0])
 
     def measured(self):
-        return np.flatnonzero(memory_of(self.optimizer).levels.numpy()[-1]).tolist()
+        return np.flatnonzero(ScaleHistory.of(self.optimizer).divisors.numpy()[-1]).tolist()
 
 
 @pytest.fixture(scope="module", params=[True, pytest.param(False, marks=pytest.mark.slow)])
@@ -269,8 +270,8 @@ def test_a_custom_step_with_two_updates_and_state_of_its_own():
     assert steps.numpy() == 6
 
 
-def test_a_bare_optimizer_and_inference_remember_nothing(monkeypatch):
-    monkeypatch.delattr(tracking.Ledger, "__init__")
+def test_a_bare_optimizer_and_inference_have_no_delayed_scales(monkeypatch):
+    monkeypatch.delattr(tracking.ScaleTracker, "__init__")
     model = tf_mixed.autocast(keras.Sequential([keras.Input((6, 16)), layers.Dense(16)]))
     model.compile("sgd", "mse", jit_compile=False)
     assert np.isfinite([model.train_on_batch(X * 1e6, X), model.test_on_batch(X, X)]).all()
@@ -287,7 +288,7 @@ def test_a_run_resumes_exactly(form, tmp_path):
 
     def train(model):
         model.train_on_batch(X * np.float32(1e-5), Y)
-        state = [*model.optimizer.variables, *memory_of(model.optimizer).variables.values()]
+        state = [*model.optimizer.variables, *scale_history_of(model.optimizer).values()]
         return tools.values([*model.weights, *state])
 
     train(model := new())
@@ -309,8 +310,8 @@ def test_a_run_resumes_exactly(form, tmp_path):
 def test_a_model_saved_in_format_2_opens_whole():
     """Never regenerate these files: they stand for what users have on disk."""
     model = keras.saving.load_model(tools.ROOT / "tests/data/format_2_autocast.keras")
-    tracking = memory_of(model.optimizer).variables.values()
-    found = tools.values([*model.weights, *model.optimizer.variables, *tracking])
+    history = scale_history_of(model.optimizer).values()
+    found = tools.values([*model.weights, *model.optimizer.variables, *history])
     tools.assert_same(
         found, list(np.load(tools.ROOT / "tests/data/format_2_autocast.npz").values())
     )

@@ -12,7 +12,7 @@ import tf_mixed
 from benchmarks.zoo import models
 from tests.helpers import cases, tools
 from tests.helpers.cases import Custom, chain, dense
-from tf_mixed.autocasting.products import gradients
+from tf_mixed.autocasting import gradients
 
 X = models.normal(8, cases.WIDTH)
 MODES = ["eager", "graph", "xla"]

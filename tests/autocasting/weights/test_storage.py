@@ -82,12 +82,12 @@ def test_outputs_and_gradients_are_those_of_float32(dtype, mode, lora_first):
 
 
 @pytest.mark.parametrize("dtype", ["float16", *marks.full(["bfloat16"])])
-def test_fit_remembers_the_scales(dtype):
+def test_fit_delays_the_scales(dtype):
     model, exact = pair(dtype)
     found = fitted(model, tools.Adaptive, jit_compile=True)
     assert tools.worst_error(found, fitted(exact, lambda o: o)) < 0.005
-    levels = model.optimizer._step.memory.levels.numpy()
-    assert (levels[0, :8] != levels[0, -1]).any() and not levels[-1].any()
+    divisors = model.optimizer._step.judge.divisors.numpy()
+    assert (divisors[0, :8] != divisors[0, -1]).any() and not divisors[-1].any()
 
 
 @pytest.mark.parametrize("size", [1e4, *marks.full([1e-6])])

@@ -31,11 +31,12 @@ from tests.helpers.horovod.common import (
     without,
 )
 from tf_mixed.autocasting import marking
+from tf_mixed.autocasting.delayed.scale_history import ScaleHistory
 from tf_mixed.cli.doctor import ranks as doctor
 from tf_mixed.errors import UserError
 from tf_mixed.fit import split
 from tf_mixed.graph import walk
-from tf_mixed.optimizers.base import memory_of
+from tf_mixed.optimizers.base import scale_history_of
 from tf_mixed.optimizers.per_layer.backward import trace
 
 
@@ -68,8 +69,8 @@ def _retaken_together(**how):
     model.compile(optimizer, "mse", **how)
     fit(model, *_with_a_jump_on_one_rank(hvd.rank()))
     assert optimizer.retaken_steps > 0 and optimizer.iterations.numpy() == STEPS
-    remembered = tools.values(memory_of(optimizer).variables.values())
-    tools.assert_same(remembered, hvd.broadcast_object(remembered, 0))
+    saved = tools.values(scale_history_of(optimizer).values())
+    tools.assert_same(saved, hvd.broadcast_object(saved, 0))
     joined = _with_a_jump_on_one_rank(None)
     assert_like_one_process(model, "functional", keras.optimizers.Adam(0.01), joined, None, 5e-4)
     return model
@@ -78,10 +79,10 @@ def _retaken_together(**how):
 @scenario
 def a_stale_scale_on_one_rank_has_all_retake_the_step(folder):
     model = _retaken_together(jit_compile=True)
-    memory = memory_of(model.optimizer)
+    history = ScaleHistory.of(model.optimizer)
     if hvd.rank() == 1:  # as if only this rank had loaded a file
-        memory.levels.assign(memory.levels * 2.0**-30)
-        memory.history.assign(memory.read_history()._replace(debt=10**6))
+        history.divisors.assign(history.divisors * 2.0**-30)
+        history.retakes.assign(history.read_retakes()._replace(debt=10**6))
     model.train_on_batch(*(part[:SHARD] for part in data(hvd.rank())))
     assert_identical(model)
     assert model.optimizer.iterations.numpy() == STEPS + 1

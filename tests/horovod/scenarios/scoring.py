@@ -1,5 +1,7 @@
 """Scenarios of a job whose shards are unlike: its scores, its model and its resume must be true."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -100,6 +102,20 @@ def each_rank_adapts_to_its_own_shard(folder):
         share()
         answers = hvd.allgather(predict(tf.ones((1, 3)))).numpy()
         tools.assert_same(answers, answers[[0] * hvd.size()])
+
+
+@scenario
+def a_broadcast_of_statistics_retraces_only_their_users(folder):
+    (norm := layers.Normalization()).adapt(np.float32([[0], [2]]))
+    normalize, unrelated = tf.function(norm), tf.function(lambda: tf.random.normal([], seed=1))
+    gc.freeze()
+    for shift in (0, 4):  # the first broadcast changes nothing
+        before = normalize(tf.ones((1, 1))), unrelated()
+        if shift and hvd.rank() == 0:
+            norm.adapt_mean.assign_add([shift])
+        hvd.broadcast_variables(norm.variables, 0)
+        assert normalize(tf.ones((1, 1))) == -shift and unrelated() != before[1]
+    assert unrelated.experimental_get_tracing_count() == 1
 
 
 @scenario

@@ -11,7 +11,7 @@ from tests.helpers import tools
 from tf_mixed.graph import axes, op_types
 from tf_mixed.graph.call import Call
 from tf_mixed.optimizers.per_layer.rules.approx_range import ApproxRange
-from tf_mixed.optimizers.per_layer.rules.layers import Product
+from tf_mixed.optimizers.per_layer.rules.layers import OtherOperand
 
 
 def paper_factor(g, w, a, t=1e-3, most=16, most_in_all=1024):
@@ -40,7 +40,7 @@ def paper_factor(g, w, a, t=1e-3, most=16, most_in_all=1024):
 def test_factor_agrees_with_numpy(exponent, at_cast, accumulated, bounds):
     g = (np.maximum(models.normal(8, 6), 0) * 2.0**exponent).astype("float16")
     w = None if at_cast else models.normal(5, 6).astype("float16")
-    product = None if at_cast else Product(tf.constant(w), tf.constant(6))
+    product = None if at_cast else OtherOperand(tf.constant(w), tf.constant(6))
     factor = ApproxRange(*bounds).factor(tf.constant(g), accumulated, product)
     expected = paper_factor(g, w, accumulated, *bounds)
     assert float(factor) == pytest.approx(expected, rel=1e-5)

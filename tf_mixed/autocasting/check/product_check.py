@@ -1,4 +1,4 @@
-"""Sets a model under `autocast` beside float32 on one batch, and puts the outcome into words."""
+"""Sets a model under `autocast` beside float32 on one batch, and puts the fault into words."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_mixed import transactions
 from tf_mixed.autocasting import marking
-from tf_mixed.autocasting.check import product_runs, product_search
+from tf_mixed.autocasting.check import product_search
 from tf_mixed.autocasting.check.product_runs import Run
-from tf_mixed.autocasting.check.product_search import Comparison, Gather, Outcome
-from tf_mixed.autocasting.handling import Product
+from tf_mixed.autocasting.check.product_search import Comparison, Fault, Gather
+from tf_mixed.autocasting.decisions import ProductId
 from tf_mixed.autocasting.weights import widening
-from tf_mixed.compare import batches, objectives, probe
+from tf_mixed.compare import batches, layer_names, objectives, probe, sampling
 from tf_mixed.compare.batches import Batch
 from tf_mixed.compare.objectives import Objective
 from tf_mixed.compat import keras_layers
@@ -42,28 +43,28 @@ class Checker:
 
     def check(
         self, objective: Objective, batch: Batch, backward: bool, with_inference: bool
-    ) -> list[Outcome]:
+    ) -> list[Fault]:
         """Keeps the products that are to blame in float32."""
         batch = self._small_enough(objective, batch)
         training = self._comparison(objective, batch, backward)
         if any(self.gather(_lacks_values(training.exact))):
             training = self._comparison(objective, batch := batches.filled(batch), backward)
         self.latest, self.examples = training.exact, batch.size
-        outcomes = self._search(training)
+        faults = self._search(training)
         if with_inference and (inference := self._inference(batch, training.exact)):
-            outcomes += self._search(inference)
-        return outcomes
+            faults += self._search(inference)
+        return faults
 
     def check_all(
         self, objective: Objective, data: Iterable[Batch], backward: float, with_inference: bool
-    ) -> list[Outcome]:
+    ) -> list[Fault]:
         """The first `backward` batches with gradients. It ends at a fault that has no cure."""
-        outcomes: list[Outcome] = []
+        faults: list[Fault] = []
         for number, batch in enumerate(data):
-            outcomes += self.check(objective, batch, number < backward, with_inference)
-            if outcomes and not outcomes[-1].products:
+            faults += self.check(objective, batch, number < backward, with_inference)
+            if faults and not faults[-1].products:
                 break
-        return outcomes
+        return faults
 
     def _comparison(
         self, objective: Objective, batch: Batch, backward: bool, label: str = ""
@@ -87,7 +88,7 @@ class Checker:
         with _unless_it_fails():  # a model need not run outside its step
             found = self._comparison(objective, batch, False, " in inference")
             # Statistics that have not been learned yet blow the values up, in float32 too.
-            sizes = [max(map(product_runs.rms, r.path), default=0) for r in (found.exact, training)]
+            sizes = [max(map(sampling.rms, r.path), default=0) for r in (found.exact, training)]
             has_statistics = any(
                 map(keras_layers.own_statistics, keras_layers.all_layers(self.model))
             )
@@ -95,8 +96,8 @@ class Checker:
             return None if any(self.gather(is_untrained)) else found
         return None
 
-    def _search(self, whole: Comparison) -> list[Outcome]:
-        whole.harmless, outcomes = self._harmless, []
+    def _search(self, whole: Comparison) -> list[Fault]:
+        whole.harmless, faults = self._harmless, []
         is_slow = whole.exact.terms > _MOST_TERMS and batches.can_be_cut(self.model, whole.batch)
         if all(self.gather(is_slow)) and whole.fault(whole.products):
             first = batches.rows_of(whole.batch, np.arange(max(whole.batch.size // _CUT, 1)))
@@ -104,13 +105,13 @@ class Checker:
             with _unless_it_fails():
                 if (found := self._comparison(*arguments).search()) and found.products:
                     marking.keep_in_float32(found.products)
-                    outcomes.append(found._replace(with_tf32=0.0))
+                    faults.append(found._replace(with_tf32=0.0))
                     whole = self._comparison(arguments[0], whole.batch, *arguments[2:])
         if found := whole.search():
             marking.keep_in_float32(found.products)
-            outcomes.append(found)
+            faults.append(found)
         self._harmless = max(self._harmless, whole.harmless)
-        return outcomes
+        return faults
 
 
 def _unless_it_fails() -> contextlib.AbstractContextManager[None]:
@@ -127,9 +128,8 @@ def _lacks_values(run: Run) -> bool:
 def as_under_autocast(model: keras.Layer) -> Iterator[None]:
     """Whatever its policies. Products that are moved to float32 meanwhile go back afterwards."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(marking.undone(model))
+        stack.enter_context(transactions.undone())
         if not marking.is_on(model):
-            stack.enter_context(widening.undone(model))
             widening.widen(model)
             stack.enter_context(probe.under_float32_policies(model))
             raw = keras_layers.preprocessing_layers(model)
@@ -137,8 +137,8 @@ def as_under_autocast(model: keras.Layer) -> Iterator[None]:
         yield
 
 
-def names(model: keras.Layer, products: dict[Product, str]) -> str:
-    paths = probe.paths_with_model(model)
+def names(model: keras.Layer, products: dict[ProductId, str]) -> str:
+    paths = layer_names.paths_with_model(model)
     by_layer: dict[keras.Layer, list[str]] = collections.defaultdict(list)
     for (layer, number), op in products.items():
         by_layer[layer].append(f"{op} {number + 1}" if number else op)
@@ -147,42 +147,42 @@ def names(model: keras.Layer, products: dict[Product, str]) -> str:
     return ", ".join(texts[:_MOST_NAMES]) + (f" and {more} more layers" if more > 0 else "")
 
 
-def cause(model: keras.Layer, outcome: Outcome) -> str:
+def cause(model: keras.Layer, fault: Fault) -> str:
     """A sentence about the fault."""
-    what = outcome.what[0].upper() + outcome.what[1:]
-    if outcome.error < product_runs.NOT_FINITE:
-        text = f"{what} is {outcome.error:.1%} off float32's"
+    what = fault.what[0].upper() + fault.what[1:]
+    if fault.error < sampling.NOT_FINITE:
+        text = f"{what} is {fault.error:.1%} off float32's"
     else:
         text = f"{what} is not finite, unlike float32's"
-    if outcome.products:
-        return f"{text}, because of the rounding in {names(model, outcome.products)}."
-    return f"{text}, and no few products are to blame." if not outcome.with_tf32 else f"{text}."
+    if fault.products:
+        return f"{text}, because of the rounding in {names(model, fault.products)}."
+    return f"{text}, and no few products are to blame." if not fault.with_tf32 else f"{text}."
 
 
-def about_tf32(outcome: Outcome) -> str:
-    if not outcome.with_tf32:
+def about_tf32(fault: Fault) -> str:
+    if not fault.with_tf32:
         return ""
     return (
         "This card runs float32 products in TF32, which has no more digits than float16, and that "
-        f"leaves an error of {outcome.with_tf32:.1%}. Turn it off before the model first runs, "
+        f"leaves an error of {fault.with_tf32:.1%}. Turn it off before the model first runs, "
         "with `tf.config.experimental.enable_tensor_float_32_execution(False)`."
     )
 
 
-def message(model: keras.Layer, outcomes: Sequence[Outcome]) -> str:
+def message(model: keras.Layer, faults: Sequence[Fault]) -> str:
     """What `autocast` tells the user of them."""
     sentences: list[str] = []
-    for outcome in outcomes:
-        sentences.append(cause(model, outcome))
-        if count := len(outcome.products):
+    for fault in faults:
+        sentences.append(cause(model, fault))
+        if count := len(fault.products):
             subject = "That product runs" if count == 1 else f"Those {count} products run"
             sentences.append(
-                f"{subject} in float32 from now on, which leaves {outcome.remaining:.2%}."
+                f"{subject} in float32 from now on, which leaves {fault.remaining:.2%}."
             )
-        elif not outcome.with_tf32:
+        elif not fault.with_tf32:
             sentences.append(
                 "The results may be wrong. Name the delicate layers in `keep_float32`, or turn "
                 '`autocast` off with `dtype="float32"`.'
             )
-    sentences.append(next(filter(None, map(about_tf32, outcomes)), ""))
+    sentences.append(next(filter(None, map(about_tf32, faults)), ""))
     return "`autocast` has compared the model with float32. " + " ".join(sentences).strip()

@@ -26,8 +26,8 @@ import keras
 from tf_mixed import devices, progress
 from tf_mixed.autocasting.check import product_runs
 from tf_mixed.autocasting.check.product_runs import Run
-from tf_mixed.autocasting.handling import Product
-from tf_mixed.compare import probe
+from tf_mixed.autocasting.decisions import ProductId
+from tf_mixed.compare import layer_names, sampling
 from tf_mixed.compare.batches import Batch
 from tf_mixed.compare.objectives import Objective
 from tf_mixed.compat import keras_layers
@@ -81,12 +81,12 @@ def _largest(tables: Sequence[dict[str, float]]) -> dict[str, float]:
     return {name: max(table.get(name, 0.0) for table in tables) for name in names}
 
 
-class Outcome(NamedTuple):
+class Fault(NamedTuple):
     """A fault, and its cure."""
 
     what: str  # is furthest off
     error: float
-    products: dict[Product, str]  # to keep in float32, with their ops. Empty if none were found.
+    products: dict[ProductId, str]  # to keep in float32, with their ops. Empty if none were found.
     remaining: float  # the error with those in float32
     with_tf32: float = 0.0  # the same, as the user's card computes float32
 
@@ -110,14 +110,14 @@ class Comparison:
     ) -> None:
         self.model, self.objective, self.batch, self.backward = model, objective, batch, backward
         self.gather, self.label, self.harmless = gather, label, 0.0
-        self._paths = probe.paths_with_model(model)
+        self._paths = layer_names.paths_with_model(model)
         self._known: dict[Any, Errors] = {}
         self._excuses: dict[str, float] | None = None
         self.exact = self._run((), backward)
         layers = keras_layers.all_layers(model)
         own = {(layers.index(p.layer), p.number): op for p, op in self.exact.products.items()}
         of_all = {key: op for found in gather(own) for key, op in found.items()}
-        self.products = {Product(layers[i], number): op for (i, number), op in of_all.items()}
+        self.products = {ProductId(layers[i], number): op for (i, number), op in of_all.items()}
 
     def _run(self, narrow: Any, backward: bool, tf32: bool = False, **how: Any) -> Run:
         try:
@@ -132,7 +132,7 @@ class Comparison:
             raise RunError(f"Another rank had a {failure}.")
         return found
 
-    def errors(self, narrow: Collection[Product], backward: bool, **how: Any) -> Errors:
+    def errors(self, narrow: Collection[ProductId], backward: bool, **how: Any) -> Errors:
         key = (frozenset(narrow), backward, *how.items())
         if key not in self._known:
             own = self._errors_of(self._run(key[0], backward, **how), backward)
@@ -141,7 +141,7 @@ class Comparison:
 
     def _errors_of(self, run: Run, backward: bool) -> Errors:
         def named(noun: str, found: Sequence[Any], exact: Sequence[Any]) -> dict[str, float]:
-            errors = map(product_runs.error, found, exact)
+            errors = map(sampling.error, found, exact)
             if len(exact) == 1:
                 return {f"the {noun}{self.label}": error for error in errors}
             return {f"{noun} {i + 1}{self.label}": error for i, error in enumerate(errors)}
@@ -151,12 +151,12 @@ class Comparison:
         losses = named("loss", run.losses[:1], exact.losses[:1])
         losses |= named("added loss", run.losses[1:], exact.losses[1:])
         gradients = self._by_name(product_runs.gradient_errors(run, exact)) if backward else {}
-        path = [*map(product_runs.error, run.path, exact.path), max(outputs.values(), default=0)]
+        path = [*map(sampling.error, run.path, exact.path), max(outputs.values(), default=0)]
         before = itertools.accumulate(path, max, initial=_ORDINARY)
         jumps = any(e > max(_NOTABLE, _JUMP * b) for e, b in zip(path, before, strict=False))
         return Errors(outputs, losses, gradients, max(path), jumps)
 
-    def fault(self, narrow: Collection[Product], tf32: bool = False) -> dict[str, float]:
+    def fault(self, narrow: Collection[ProductId], tf32: bool = False) -> dict[str, float]:
         """What is too far off, by name. Gradients count only once the forward pass is right."""
         errors = self.errors(narrow, self.backward, **{"tf32": True} if tf32 else {})
         has_cause = errors.jumps or len(narrow) <= _SHALLOW
@@ -169,7 +169,7 @@ class Comparison:
         gradients = {name: e for name, e in errors.gradients.items() if e > TOLERATED}
         if (worst := max(gradients.values(), default=0)) <= 2 * self.harmless:
             return {}
-        if not errors.jumps and worst < product_runs.NOT_FINITE:
+        if not errors.jumps and worst < sampling.NOT_FINITE:
             gradients = {name: e for name, e in gradients.items() if has_cause or e > is_magnified}
             gradients = self._proportional(narrow, gradients)
             if gradients and worst < _MILD and not has_cause:
@@ -179,7 +179,7 @@ class Comparison:
         return off
 
     def _proportional(
-        self, narrow: Collection[Product], errors: dict[str, float]
+        self, narrow: Collection[ProductId], errors: dict[str, float]
     ) -> dict[str, float]:
         """Those errors of gradients that stay the same, to scale, when the rounding is lessened."""
         enlarged = []
@@ -194,7 +194,7 @@ class Comparison:
         largest = _largest(self.gather(apart))
         return {name: e for name, e in errors.items() if largest[name] < found[name] / 2}
 
-    def _concentrated(self, narrow: list[Product], errors: dict[str, float]) -> dict[str, float]:
+    def _concentrated(self, narrow: list[ProductId], errors: dict[str, float]) -> dict[str, float]:
         """`errors`, if a quarter of the products cause most of the largest. Otherwise none."""
         name, found = max(errors, key=errors.__getitem__), []
         for start, end in itertools.pairwise(len(narrow) * i // 4 for i in range(5)):
@@ -215,7 +215,7 @@ class Comparison:
         excuses = self._excuses or {}
         return {name: e for name, e in errors.items() if min(e, 0.5) > 2 * excuses.get(name, 0.0)}
 
-    def search(self) -> Outcome | None:
+    def search(self) -> Fault | None:
         """None if there is no fault."""
         progress.stage("comparing with float32")
         if not (as_trained := self.fault(self.products, tf32=True)):
@@ -224,16 +224,16 @@ class Comparison:
         kept = self._cure(fault) if fault else []
         what = max(first := fault or as_trained, key=first.__getitem__)
         if kept is None:
-            return Outcome(what, first[what], {}, first[what])
+            return Fault(what, first[what], {}, first[what])
         rest = [product for product in self.products if product not in kept]
         remaining = self.errors(rest, self.backward).of([what])
         with_tf32 = max(self.fault(rest, tf32=True).values(), default=0.0)
         products = {product: op for product, op in self.products.items() if product in kept}
-        return Outcome(what, first[what], products, remaining, with_tf32)
+        return Fault(what, first[what], products, remaining, with_tf32)
 
-    def _cure(self, fault: dict[str, float]) -> list[Product] | None:
+    def _cure(self, fault: dict[str, float]) -> list[ProductId] | None:
         """Products that remove the fault, and then any other. None if it takes more than a few."""
-        kept: list[Product] = []
+        kept: list[ProductId] = []
         enough, most = None, max(len(self.products) // 2, _SHALLOW)
         while fault and (more := self._blame(fault, kept, most - len(kept))):
             kept = kept + more
@@ -246,12 +246,12 @@ class Comparison:
             fault = following
         return enough
 
-    def _blame(self, fault: dict[str, float], kept: list[Product], most: int) -> list[Product]:
+    def _blame(self, fault: dict[str, float], kept: list[ProductId], most: int) -> list[ProductId]:
         """Those that cause most of the error that is left. Empty if they are too many."""
         backward = self.backward and any(name.startswith("the gradient") for name in fault)
         everything = list(self.products)
         target = max(_CURED, min(*fault.values(), 1.0) / 4) * 0.8
-        found: list[Product] = []
+        found: list[ProductId] = []
         groups = [(-math.inf, 0, len(everything))]
         while groups and math.hypot(*(error for error, *_ in groups)) > target:
             _, start, end = heapq.heappop(groups)

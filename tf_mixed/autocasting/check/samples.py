@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_mixed.autocasting.check.product_check import Checker
-from tf_mixed.autocasting.check.product_search import Outcome
+from tf_mixed.autocasting.check.product_search import Fault
 from tf_mixed.compare import batches, objectives, probe
 from tf_mixed.compare.batches import Batch
 from tf_mixed.compat import keras_layers, keras_models
@@ -67,7 +67,7 @@ def _runs_on(model: keras.Layer, x: Any) -> bool:
     return True
 
 
-def check(model: keras.Layer, data: list[Batch] | Batch, first: Batch) -> list[Outcome]:
+def check(model: keras.Layer, data: list[Batch] | Batch, first: Batch) -> list[Fault]:
     checker = Checker(model)
     chosen = itertools.chain([first], _further(checker, data, first))
     return checker.check_all(_objective(model, first), chosen, math.inf, with_inference=True)

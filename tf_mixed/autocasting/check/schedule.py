@@ -1,7 +1,6 @@
 """Has `autocast` compare itself with float32 while it trains, in `fit` or in a custom loop.
 
-`diagnosis/product_check.py` makes one comparison, and this file says when. Importing it registers
-the hook at its end.
+`product_check.py` makes one comparison, and this file says when.
 """
 
 from __future__ import annotations
@@ -15,10 +14,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import floats, progress
-from tf_mixed.autocasting import handling, marking
+from tf_mixed import floats, progress, world
+from tf_mixed.autocasting import marking
 from tf_mixed.autocasting.check import product_check, product_search
-from tf_mixed.autocasting.check.product_search import Gather, Outcome
+from tf_mixed.autocasting.check.product_search import Fault, Gather
+from tf_mixed.autocasting.decisions import ProductId
 from tf_mixed.autocasting.weights import storage
 from tf_mixed.compare import batches, objectives, probe
 from tf_mixed.compare.batches import Batch
@@ -33,9 +33,6 @@ _FIRST_STEPS, _LONGEST_PAUSE = (0, 64, 512, 2048), 2**14
 _FIRST_RUNS, _STEPS_BETWEEN_RUNS = 4, 512
 _ATTRIBUTE = "_tf_mixed_schedule"  # of a model
 
-# `tf_mixed.horovod` adds a function that gathers a value from all ranks, for custom loops.
-WORLD: list[Gather] = [product_search.alone]
-
 
 @final
 class Schedule:
@@ -43,7 +40,7 @@ class Schedule:
 
     def __init__(self, model: keras.Layer) -> None:
         self.model, self.checker = model, product_check.Checker(model)
-        self.setting = marking.latest_key_of(model)
+        self.setting = marking.calls_behind(model)
         self.steps = self.due = self._runs = self._latest = 0
         self._weights: np.ndarray | None = None  # some entries, at the latest check
         self._has_given_up = False
@@ -52,7 +49,7 @@ class Schedule:
     @classmethod
     def of(cls, model: keras.Layer) -> Schedule:
         known: Schedule | None = vars(model).get(_ATTRIBUTE)
-        if known is None or known.setting != marking.latest_key_of(model):
+        if known is None or known.setting != marking.calls_behind(model):
             known = vars(model)[_ATTRIBUTE] = cls(model)
         return known
 
@@ -67,7 +64,7 @@ class Schedule:
         steps, dues, given_up, of_ranks = zip(*gather(own), strict=True)
         self.steps, self.due, self._has_given_up = max(steps), min(dues), any(given_up)
         others = {pair for pairs in of_ranks for pair in pairs} - set(kept)
-        marking.keep_in_float32([handling.Product(layers[i], number) for i, number in others])
+        marking.keep_in_float32([ProductId(layers[i], number) for i, number in others])
         self.checker.gather = gather
 
     def check_if_due(self, objective: Callable[[], Objective], batch: Batch, infers: bool) -> None:
@@ -79,7 +76,7 @@ class Schedule:
         try:
             with progress.shown("autocast"):
                 probe.build_by(self.model, functools.partial(made := objective(), batch))
-                outcomes = self._check(made, batch, infers)
+                faults = self._check(made, batch, infers)
         except Exception as error:  # the step itself may still run, or will raise a clearer error
             cause = " ".join(str(error).split())[:200]
             self._has_given_up = True
@@ -90,12 +87,12 @@ class Schedule:
             )
             return
         self._weights = self._some_weights()
-        if outcomes:
-            kinds = [(bool(o.products), bool(o.with_tf32), *o.products) for o in outcomes]
-            self._has_given_up = not all(o.products or o.with_tf32 for o in outcomes)
-            self._say(product_check.message(self.model, outcomes), str(kinds))
+        if faults:
+            kinds = [(bool(o.products), bool(o.with_tf32), *o.products) for o in faults]
+            self._has_given_up = not all(o.products or o.with_tf32 for o in faults)
+            self._say(product_check.message(self.model, faults), str(kinds))
 
-    def _check(self, objective: Objective, batch: Batch, infers: bool) -> list[Outcome]:
+    def _check(self, objective: Objective, batch: Batch, infers: bool) -> list[Fault]:
         try:
             return self.checker.check(objective, batch, True, infers)
         except (tf.errors.ResourceExhaustedError, product_search.RunError):
@@ -122,8 +119,8 @@ def autocast_check(model: keras.Layer, compute_loss: Callable[..., Any], *data: 
     """Gives a custom loop the check that `fit` makes under `autocast`. Call it before each step.
 
     It compares with float32 at the first call and then at growing intervals, and else returns at
-    once. Products whose rounding does harm move to float32, and every `tf.function` is then traced
-    anew. It changes nothing else. Under Horovod, every rank must call it.
+    once. Products whose rounding does harm move to float32, and each `tf.function` that runs them
+    is then traced anew. It changes nothing else. Under Horovod, every rank must call it.
 
     Args:
         model: A model or layer under `autocast`.
@@ -146,7 +143,7 @@ def autocast_check(model: keras.Layer, compute_loss: Callable[..., Any], *data: 
 
     schedule = Schedule.of(model)
     if not schedule.steps:
-        schedule.begin_run(WORLD[-1])
+        schedule.begin_run(world.gather)
     if schedule.steps >= schedule.due:
         storage.promote_trained(model)
         batch = Batch(keras.tree.map_structure(batches.as_tensor_if_array, data))
@@ -177,9 +174,6 @@ class _FitClient(Client):
             self._schedule.steps += steps
 
 
-def _add_to_fit(model: keras.Model, _: keras.callbacks.CallbackList) -> None:
+def add_to_fit(model: keras.Model, _: keras.callbacks.CallbackList) -> None:
     if marking.wants_check(model):
         hooks.attach(model, _FitClient(model))
-
-
-hooks.BEFORE_CALLBACKS.append(_add_to_fit)

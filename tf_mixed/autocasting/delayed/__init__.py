@@ -1,1 +1,11 @@
-"""x"""
+"""Delayed scaling: `fit` narrows each operand at a scale from its history, and judges afterwards.
+
+That spares the pass that measures an operand. `api.py` calls `retaking.attach`, and nothing else
+outside this folder knows of it. Without that call, every operand is measured.
+
+    retaking         runs the attempts at a step, as `fit.runner.Attempts`
+    scale_history    holds the scales, and refuses an unsound step, as `optimizers.step.Judge`
+    tracking         runs and observes the products, as `products.delayed_scales.DelayedScales`
+    operand_scales   is the rule
+    norms, reuse     get the observations, and parts of the backward pass, from float16 copies
+"""

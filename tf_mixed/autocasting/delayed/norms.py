@@ -11,8 +11,7 @@ import tensorflow as tf
 from tf_mixed import floats
 from tf_mixed.autocasting.fusion import recompute
 from tf_mixed.autocasting.products import slices
-from tf_mixed.graph import walk
-from tf_mixed.optimizers.per_layer.backward import linearity
+from tf_mixed.graph import self_scaled, walk
 
 _SIGN = 2**31  # in the bits of a float32
 _MANTISSA = 2**10 - 1  # in those of a float16
@@ -25,7 +24,7 @@ def narrowed(wide: tf.Tensor, scale: tf.Tensor, inverse_scale: tf.Tensor) -> tf.
     """`wide * scale` in float16. What is not zero stays so, and so shows in the norm.
 
     Each op here has one large input: XLA stores a float32 tensor that a `where` reads twice. The
-    negations serve as in `backward/casts.py`.
+    negations serve as in `per_layer/backward/casts.py`.
     """
     if recompute.follows_row_sum(wide):  # XLA's kernels for those cannot hold a bitcast
         negative, half = wide * -scale, 0.51 * floats.FLOAT16_SMALLEST
@@ -34,7 +33,7 @@ def narrowed(wide: tf.Tensor, scale: tf.Tensor, inverse_scale: tf.Tensor) -> tf.
     # Less 1, the bits of the smallest positive numbers are the smallest integers, and those of zero
     # wrap around to the largest. With the sign flipped, the same holds for the negative numbers.
     lowest = tf.bitcast(inverse_scale * floats.FLOAT16_SMALLEST, tf.uint32)
-    with tf.name_scope(linearity.AS_BITS):
+    with tf.name_scope(self_scaled.AS_BITS):
         bits = tf.maximum(tf.bitcast(wide, tf.uint32) - 1, lowest)
         bits = tf.maximum(bits + _SIGN, lowest) + (_SIGN + 1)
     if slices.is_weight(wide):  # nothing widens it again, and XLA might store both signs
@@ -51,7 +50,7 @@ def _squares(narrow: tf.Tensor) -> tf.Tensor:
 
 
 def of_slices(operands: Sequence[tuple[tf.Tensor, Sequence[int]]]) -> list[tf.Tensor]:
-    """The first five fields of `rules.operand_scales.Operands`.
+    """The first five fields of `operand_scales.Operands`.
 
     Each operand comes from `narrowed`, with the axes along which it is cut into slices.
     """

@@ -1,7 +1,7 @@
-"""The rule for the scales that `autocast` remembers from one step to the next.
+"""The rule of delayed scaling: whether a step's scales were good enough, and the next ones.
 
 Each operand is narrowed at one power of two, chosen from earlier steps. The norms of its slices,
-which `casting/slices.py` defines, tell afterwards whether a product was *sound*:
+which `products/slices.py` defines, tell afterwards whether a product was *sound*:
 
     no overflow       the largest slices of its operands have norms whose product fits float16
     forward digits    every slice, and the result of the smallest two, is a normal float16
@@ -10,8 +10,8 @@ which `casting/slices.py` defines, tell afterwards whether a product was *sound*
 The last differs because easy examples have tiny gradients, which rightly count for nothing. They
 count only if the large ones are dropped on the way, and then a later gradient is suddenly tiny.
 
-An operand's *level* is the inverse scale that would bring its largest slice to its target. It rises
-at once, and falls by `DECAY` per step. After an unsound step, it is what that step saw.
+An operand's *divisor* is what would bring its largest slice to its target. It rises at once, and
+falls by `DECAY` per step. After an unsound step, it is what that step saw.
 """
 
 from __future__ import annotations
@@ -23,10 +23,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-MAX_PRODUCTS = 1024  # of one step, and part of the saved format. Any further ones are measured.
+from tf_mixed.optimizers.saving import MAX_PRODUCTS
+
 FIRST, SECOND, GRADIENT = ROLES = range(3)
 DECAY = 2 ** (-1 / 16)
-LARGEST_LEVEL = 2.0**60  # the product of two must fit float32
+LARGEST_DIVISOR = 2.0**60  # the product of two must fit float32
 _MAX_NORM = 2**15.75  # float16 ends just below 2**16, and the operands are rounded
 _PEAK_OVER_NORM = 2.0**7  # how far a weight gradient's largest entry may lie above a target
 _MOST_BELOW_TARGET = 2.0**-6
@@ -49,7 +50,7 @@ class Operands(NamedTuple):
     target: tf.Tensor
 
 
-class Product(NamedTuple):
+class ObservedProduct(NamedTuple):
     """One product of the forward or the backward pass."""
 
     number: int  # of the forward product
@@ -63,14 +64,14 @@ class Product(NamedTuple):
     needs_every_slice: bool = True  # False for a gradient that only the update will read
 
 
-class Observation(NamedTuple):
+class StepObservation(NamedTuple):
     """Replicas combine it by its maximum."""
 
-    levels: tf.Tensor  # by role and product. 0 for an operand that was all zeros or not finite.
+    divisors: tf.Tensor  # by role and product. 0 for an operand that was all zeros or not finite.
     is_unsound: tf.Tensor  # by product, 1 or 0
 
     @classmethod
-    def blank(cls) -> Observation:
+    def blank(cls) -> StepObservation:
         return cls(tf.zeros([len(ROLES), MAX_PRODUCTS]), tf.zeros([MAX_PRODUCTS]))
 
 
@@ -91,7 +92,7 @@ def with_stored_weights(
     largest, _, total, _, size = results
     gain = tf.math.divide_no_nan(total, given.total) * tf.sqrt(given.size / size)
     smallest, one = tf.where(gain > 0, gain, math.inf), tf.ones_like(gain)
-    weights = Operands(gain, smallest, one * LARGEST_LEVEL, terms, terms, one, gain)
+    weights = Operands(gain, smallest, one * LARGEST_DIVISOR, terms, terms, one, gain)
     joined = Operands(*(tf.concat(pair, 0) for pair in zip(operands, weights, strict=True)))
     return joined, largest * given.inverse_scale
 
@@ -99,9 +100,9 @@ def with_stored_weights(
 def observe(
     operands: Operands,
     slots: Sequence[tuple[int, int]],
-    products: Sequence[Product],
+    products: Sequence[ObservedProduct],
     other_gradient: tf.Tensor | float,
-) -> Observation:
+) -> StepObservation:
     """Judges a step.
 
     Args:
@@ -135,19 +136,19 @@ def observe(
     backward = (rms_a * gain >= _SMALLEST_BACKWARD) | (later * gain >= _SMALLEST_LATER)
 
     is_sound = fits & tf.where([p.is_backward for p in products], backward, forward)
-    # A gradient's level also keeps its weight gradient in range.
+    # A gradient's divisor also keeps its weight gradient in range.
     scaled = Operands(*(field[: len(slots)] for field in operands))
     norms = tf.concat([scaled.largest, peak / _PEAK_OVER_NORM], 0)
     units = tf.concat([scaled.inverse_scale / scaled.target, a.inverse_scale / a.target], 0)
     places = [role * MAX_PRODUCTS + number for role, number in slots]
     places += [places[product.first] for product in products]
-    levels = _maxima(norms * units, places, len(ROLES) * MAX_PRODUCTS)
+    divisors = _maxima(norms * units, places, len(ROLES) * MAX_PRODUCTS)
     is_unsound = _maxima(tf.cast(~is_sound, tf.float32), [p.number for p in products], MAX_PRODUCTS)
-    return Observation(tf.reshape(levels, [len(ROLES), -1]), is_unsound)
+    return StepObservation(tf.reshape(divisors, [len(ROLES), -1]), is_unsound)
 
 
 def _smallest_later(
-    size: tf.Tensor, products: Sequence[Product], other_gradient: tf.Tensor | float
+    size: tf.Tensor, products: Sequence[ObservedProduct], other_gradient: tf.Tensor | float
 ) -> tf.Tensor:
     """For each product, how small the part of its gradient may be on which a later one depends.
 
@@ -189,15 +190,15 @@ def _maxima(values: tf.Tensor, places: Sequence[int], length: int) -> tf.Tensor:
     return tf.reduce_max(tf.gather(tf.concat([values, [0.0]], 0), table), 1)
 
 
-def next_levels(levels: tf.Tensor, observation: Observation) -> tf.Tensor:
-    seen = observation.levels
-    floor = tf.where(tf.reduce_max(observation.is_unsound) > 0, 0.0, DECAY) * levels
-    following = tf.where(seen > 0, tf.maximum(seen, floor), levels)
-    return tf.clip_by_value(following, 1 / LARGEST_LEVEL, LARGEST_LEVEL)
+def next_divisors(divisors: tf.Tensor, observation: StepObservation) -> tf.Tensor:
+    seen = observation.divisors
+    floor = tf.where(tf.reduce_max(observation.is_unsound) > 0, 0.0, DECAY) * divisors
+    following = tf.where(seen > 0, tf.maximum(seen, floor), divisors)
+    return tf.clip_by_value(following, 1 / LARGEST_DIVISOR, LARGEST_DIVISOR)
 
 
-def levels_for_retake(before: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """The levels to try after an unsound step that had the levels `before`.
+def divisors_for_retake(before: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """The divisors to try after an unsound step that had the divisors `before`.
 
     An overflow or a flush hides all the operands after it. Each of those moves as the last visible
     one did. Otherwise a deep model would need one retake for each layer.
@@ -210,4 +211,4 @@ def levels_for_retake(before: np.ndarray, seen: np.ndarray) -> np.ndarray:
             visible = row[row > 0]
             row[row == 0] = last
             last = max(visible, key=lambda factor: abs(math.log(factor)), default=last)
-    return np.clip(before * factors, 1 / LARGEST_LEVEL, LARGEST_LEVEL).astype("float32")
+    return np.clip(before * factors, 1 / LARGEST_DIVISOR, LARGEST_DIVISOR).astype("float32")

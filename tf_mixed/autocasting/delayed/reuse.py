@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_mixed.compat import tf_graphs
+from tf_mixed.compat import patches, tf_graphs
 
 CopyOf = Callable[[tf.Tensor], tf.Tensor | None]  # in the tensor's own shape, if it has a copy
 
@@ -53,7 +53,7 @@ def mask_relus_by(copy_of: CopyOf) -> None:
 
         return wrapper
 
-    tf_graphs.wrap_op_function("ReluGrad", wrap)
+    patches.install("ReluGrad", wrap)
 
 
 def _follows_sum(features: tf.Tensor) -> bool:

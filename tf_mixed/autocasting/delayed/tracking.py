@@ -1,44 +1,39 @@
-"""Runs the products of a step at remembered scales, and keeps what is needed to judge them.
+"""Runs the products of a step at delayed scales, and keeps what is needed to judge them.
 
 The kernel that narrows an operand also yields the norms of its slices, so nothing is read twice.
-`rules/operand_scales.py` judges the step by those, and `tf_mixed/autocasting/delayed/retaking.py` takes it again if it
-was unsound. A product that this module declines is measured, as in `operands.py`.
+`operand_scales.py` judges the step by those, and `retaking.py` takes it again if it was unsound.
 """
 
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import math
 from collections.abc import Callable, Container, Hashable, Sequence
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, cast, final
 
 import tensorflow as tf
 
-from tf_mixed import floats, scopes
+from tf_mixed import floats
 from tf_mixed.autocasting.delayed import norms, operand_scales, reuse
 from tf_mixed.autocasting.delayed.operand_scales import (
     FIRST,
     GRADIENT,
-    MAX_PRODUCTS,
-    Observation,
-    Product,
+    ObservedProduct,
+    StepObservation,
 )
 from tf_mixed.autocasting.fusion import clusters, recompute
 from tf_mixed.autocasting.fusion.recompute import Reader
-from tf_mixed.autocasting.products import calls, slices
+from tf_mixed.autocasting.products import calls, delayed_scales, slices
 from tf_mixed.compat import tf_graphs, tf_tapes
-from tf_mixed.graph import walk
+from tf_mixed.graph import self_scaled, walk
 from tf_mixed.graph.axes import Axes
 from tf_mixed.graph.call import Call
-from tf_mixed.optimizers.per_layer.backward import linearity
+from tf_mixed.optimizers.saving import MAX_PRODUCTS
 
 # The largest slice of an operand gets a norm of one to two times its target. The targets of a
 # product multiply to 2**10.5, so its operands can grow 10 to 40 times before it is unsound.
 _BOTH_TARGETS, _WEIGHT_TARGET = 2.0**10.5, 2.0**6.5
 _OTHER_GRADIENT_GAIN = 16.0  # assumed, from a gradient's entries to its weight gradient's largest
-
-_CURRENT = contextvars.ContextVar["Ledger | None"]("ledger", default=None)
 
 
 class _Operand(NamedTuple):
@@ -66,29 +61,27 @@ class _Entry(NamedTuple):
         return self.pair[0].slot[0] == GRADIENT
 
 
-def current() -> Ledger | None:
-    """That of the step being traced. A loop or a function inside the step has none."""
-    ledger = _CURRENT.get()
-    return ledger if ledger and ledger.graph is tf_graphs.current_graph() else None
+def current() -> ScaleTracker | None:
+    return cast("ScaleTracker | None", delayed_scales.current())
 
 
 def _signs_of(tensor: tf.Tensor) -> tf.Tensor | None:
-    ledger = current()
-    return None if ledger is None else ledger.copy_of(tensor, is_unscaled=False)
+    tracker = current()
+    return None if tracker is None else tracker.copy_of(tensor, is_unscaled=False)
 
 
 @final
-class Ledger:
-    """The products of one traced step, on one replica.
+class ScaleTracker:
+    """The `DelayedScales` of one traced step, on one replica.
 
     Args:
-        levels: A variable, whose first rows are the levels of `rules/operand_scales.py`.
+        divisors: A variable, whose first rows are the divisors of `operand_scales.py`.
         measured: The numbers of the products that must be measured.
     """
 
-    def __init__(self, levels: Any, measured: Container[int]) -> None:
+    def __init__(self, divisors: Any, measured: Container[int]) -> None:
         self.graph, self.measured = tf_graphs.current_graph(), measured
-        flat = tf.reshape(levels, [-1])
+        flat = tf.reshape(divisors, [-1])
         self._scales = floats.inverse_power_of_two(flat), floats.floor_to_power_of_two(flat)
         self._count = 0
         self._operands: dict[Hashable, _Operand] = {}
@@ -100,15 +93,13 @@ class Ledger:
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
         reuse.mask_relus_by(_signs_of)
-        return scopes.assigned(_CURRENT, self)
+        return delayed_scales.offered(self)
 
     def next_number(self) -> int:
-        """Products that stay in float32 take one too, so that no number depends on a shape."""
         self._count += 1
         return self._count - 1
 
     def forward(self, number: int, call: Call, axes: Axes) -> tuple[tf.Tensor, tf.Tensor] | None:
-        """The float16 product and its float32 result, unless it must be measured."""
         # A depthwise filter has a slice for each channel, and those often lie far apart.
         if self._declines(number) or "Depthwise" in call.op_type:
             return None
@@ -126,7 +117,6 @@ class Ledger:
     def backward(
         self, number: int, call: Call, axes: Axes, upstream: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor] | None:
-        """As `forward`, for a product in the gradient of the one with this number."""
         if self.updates or number not in self._forward:
             return None
         entry, originals, result_axes = self._forward[number]
@@ -152,10 +142,7 @@ class Ledger:
         factor: tf.Tensor | None,
         is_gradient: bool,
     ) -> tf.Tensor | None:
-        """The float32 result for data and a float16 weight, times `factor`, unless it is declined.
-
-        The weight has no scale, and is read only by the product. So the result is judged instead.
-        """
+        """The weight has no scale, and only the product reads it. So the result is judged."""
         data, weight = call.operands
         if self._declines(number) or (is_gradient and self._has_other(number, data)):
             return None
@@ -210,7 +197,7 @@ class Ledger:
         """The float16 copy of an operand, widened. None for any other tensor."""
         if (operand := self._by_origin.get(reuse.origin(tensor).ref())) is None:
             return None
-        with tf_tapes.not_recorded(), tf.name_scope(linearity.SELF_SCALED):
+        with tf_tapes.not_recorded(), tf.name_scope(self_scaled.SELF_SCALED):
             inverse_scale = operand.inverse_scale if is_unscaled else 1.0
             wide = tf.multiply(
                 tf.cast(operand.narrow, tf.float32), inverse_scale, recompute.UNSCALED
@@ -219,14 +206,14 @@ class Ledger:
 
     def close(
         self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
-    ) -> tuple[Sequence[tf.Tensor], Observation]:
+    ) -> tuple[Sequence[tf.Tensor], StepObservation]:
         """Judges the products that these gradients need. Any later product is measured.
 
         It also returns the gradients to apply, in which a bias has a cheaper one.
         """
         self.updates += 1
         if self.updates > 1 or not self._entries:
-            return gradients, Observation.blank()
+            return gradients, StepObservation.blank()
         # A tape also differentiates frozen layers. Their norms would keep those products alive.
         needed = walk.ancestors((g.op for g in gradients), set(self.graph.get_operations()))
         entries = [e for e in self._entries if not e.is_backward or e.result.op in needed]
@@ -255,7 +242,7 @@ class Ledger:
             )
             peaks |= dict(zip(map(id, stored), tf.unstack(found), strict=True))
         products = [
-            Product(
+            ObservedProduct(
                 number=entry.number,
                 first=position[entry.pair[0].slot],
                 second=seconds.get(id(entry)) or position[entry.pair[1].slot],
@@ -287,7 +274,7 @@ class Ledger:
     def _smallest_other_gradient(
         self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
     ) -> tf.Tensor | float:
-        """Of a matrix that no remembered product reads. A bias may rightly have next to none."""
+        """Of a matrix that no tracked product reads. A bias may rightly have next to none."""
         read = {h.ref() for o in self._operands.values() for h in slices.variables_in(o.wide) or ()}
         handles = {id(outer) for outer, inner in self.graph.captures if inner.ref() in read}
         others = [
@@ -300,7 +287,7 @@ class Ledger:
         return tf.reduce_min(norms.peaks(others)) / _OTHER_GRADIENT_GAIN
 
     def has_judged_all(self) -> bool:
-        """Whether one update knows of every remembered product in use. Ask once it is traced."""
+        """Whether one update knows of every tracked product in use. Ask once it is traced."""
         if not self._entries:
             return True
         if self._unjudged is None or self.updates > 1:

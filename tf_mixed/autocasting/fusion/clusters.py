@@ -19,6 +19,9 @@ from tf_mixed.compat import tf_graphs, tf_xla
 from tf_mixed.graph import op_types, walk
 from tf_mixed.graph.call import Call
 
+_XLA_MARK = "_XlaCompile"
+# Grappler leaves a sum with this mark alone. The one that it would make instead splits a cluster.
+_GRAPPLER_MARK = "_grappler_ArithmeticOptimizer_AddOpsRewriteStage"
 _MOST_TRACES = 8
 # Left out are random ops, which XLA draws differently, and gathers, whose indices it never checks.
 _MARKED = {*op_types.FUSIBLE, *op_types.PRODUCTS, *op_types.SHAPE_OPS} | frozenset(
@@ -65,20 +68,15 @@ def _shapes_of(call: Call) -> list[tf.TensorShape]:
     return [walk.before_flattening(operand).shape for operand in call.operands]
 
 
-_XLA_MARK = "_XlaCompile"
-# Grappler leaves a sum with this mark alone. The one that it would make instead splits a cluster.
-_GRAPPLER_MARK = "_grappler_ArithmeticOptimizer_AddOpsRewriteStage"
-
-
 def mark_for_xla(graph: tf.Graph, op_types: Container[str]) -> None:
     """Has TensorFlow compile the graph's ops of these types in clusters, those to come included."""
     mark = tf.compat.v1.AttrValue(b=True)
     for name in (_XLA_MARK, _GRAPPLER_MARK):
         for op in graph.get_operations():
             if op.type in op_types and name not in op.node_def.attr:
-                op._set_attr(name, mark)
-        graph._attr_scope_map.setdefault(name, lambda node: mark if node.op in op_types else None)
+                op._set_attr(name, mark)  # noqa: SLF001
+        graph._attr_scope_map.setdefault(name, lambda node: mark if node.op in op_types else None)  # noqa: SLF001
 
 
 def marks_for_xla(graph: tf.Graph | None) -> bool:
-    return graph is not None and _XLA_MARK in graph._attr_scope_map
+    return graph is not None and _XLA_MARK in graph._attr_scope_map  # noqa: SLF001

@@ -16,8 +16,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_mixed import scopes
-from tf_mixed.autocasting.products import gradients
-from tf_mixed.compat import tf_graphs, tf_tapes, tf_xla
+from tf_mixed.autocasting import gradients
+from tf_mixed.compat import patches, tf_tapes, tf_xla
 
 _LARGEST_WINDOW = 9
 _IS_ON = contextvars.ContextVar("fuses_pooling", default=False)
@@ -32,7 +32,8 @@ def fused(is_on: bool) -> contextlib.AbstractContextManager[None]:
 
 @functools.cache
 def _install() -> None:
-    tf_graphs.wrap_op_function("MaxPool", _diverted)
+    gradients.install(_RULE)
+    patches.install("MaxPool", _diverted)
 
 
 def _diverted(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
@@ -79,7 +80,7 @@ def _gradient(
     return [_spread(upstream, tensors[1], *settings)]
 
 
-_RULE = gradients.register(gradients.Rule("max_pooling/1", _gradient))
+_RULE = gradients.Rule("max_pooling/1", _gradient)
 
 
 def _winners(images: tf.Tensor, window: Pair, strides: Pair, counts: Pair) -> tf.Tensor:

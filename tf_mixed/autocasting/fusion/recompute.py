@@ -44,7 +44,7 @@ OF_GRADIENT = (Reader.GRADIENT_NORM, Reader.GRADIENT_PRODUCT)
 
 
 def unscaled(product: tf.Tensor, inverse_scale: tf.Tensor) -> tf.Tensor:
-    """A float16 product's float32 value. The negations serve as in `backward/casts.py`."""
+    """A float16 product's float32 value. `per_layer/backward/casts.py` explains the signs."""
     is_fused = clusters.will_be_fused()
     wide = -tf.cast(-product, tf.float32) if is_fused else tf.cast(product, tf.float32)
     return tf.multiply(wide, inverse_scale, UNSCALED)

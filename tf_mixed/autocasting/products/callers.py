@@ -1,13 +1,16 @@
-"""x"""
+"""What the stack tells of the code that asks for a product.
+
+One fact about a product's type comes from there: whether it is a step of one of TensorFlow's or
+Keras's own routines. In eager execution nothing else shows that, short of a patch for each routine.
+"""
 
 from __future__ import annotations
 
-import inspect
+import enum
 import itertools
-import traceback
-import types
-from collections.abc import Hashable
-from typing import NamedTuple
+import sys
+from collections.abc import Hashable, Iterator
+from types import FrameType
 
 import tensorflow as tf
 
@@ -21,38 +24,59 @@ _CUSTOM_GRADIENT = "tensorflow.python.ops.custom_gradient"
 _LOOP = "tensorflow.python.ops.while_loop"
 
 
-class Caller(NamedTuple):
-    """Who asks for an op, by the stack of the current thread."""
-
-    is_numerical_routine: bool  # a solver, or an image or signal function
-    is_transformation: bool  # TensorFlow differentiates or vectorizes an op that exists already
-    has_custom_gradient: bool  # so the op's own gradient is not used
-    place_in_loop: Hashable | None  # the same in each trip of an eager `tf.while_loop`
+class Origin(enum.Enum):
+    MODEL = enum.auto()
+    NUMERICAL_ROUTINE = enum.auto()  # a solver, or an image or signal function
+    TRANSFORMATION = enum.auto()  # TensorFlow differentiates or vectorizes an op that exists
 
 
-def caller() -> Caller:
-    """Describes who asked for the op that this package has intercepted."""
-    stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    frames = list(itertools.dropwhile(lambda f: _module(f).startswith("tf_mixed."), stack))
-    modules = list(map(_module, frames))
+def origin(caller: FrameType) -> Origin:
+    """It reads only the libraries' frames, between the op's function and the model's code."""
+    modules = map(_module, _stack(caller))
     library = list(itertools.takewhile(lambda name: name.startswith(_LIBRARIES), modules))
-
-    has_custom_gradient = _CUSTOM_GRADIENT in modules
-    if has_custom_gradient:
-        depth = modules.index(_CUSTOM_GRADIENT)
-        # `tf.recompute_grad` runs a layer again, and then does use the gradients of its ops.
-        is_recomputed = frames[depth].f_code.co_name.startswith("inner")
-        has_custom_gradient = not (
-            is_recomputed and "tf_mixed.autocasting.marking" in modules[:depth]
-        )
-    is_in_loop = tf.executing_eagerly() and _LOOP in modules
-    return Caller(
-        any(name.startswith(_NUMERICAL) for name in library),
-        any(name == _VECTORIZER or name.endswith("_grad") for name in library),
-        has_custom_gradient,
-        tuple((frame.f_code, frame.f_lasti) for frame in frames) if is_in_loop else None,
-    )
+    if any(name == _VECTORIZER or name.endswith("_grad") for name in library):
+        return Origin.TRANSFORMATION
+    is_numerical = any(name.startswith(_NUMERICAL) for name in library)
+    return Origin.NUMERICAL_ROUTINE if is_numerical else Origin.MODEL
 
 
-def _module(frame: types.FrameType) -> str:
+# What follows serves only the summary.
+
+
+def custom_gradient_id() -> int:
+    """Identifies the innermost `tf.custom_gradient` whose forward pass is running, if any."""
+    return id(_custom_gradient_frame())
+
+
+def has_custom_gradient(around_layer: int) -> bool:
+    """Whether an op's own gradient goes unused. `around_layer` is the id as its layer began."""
+    if (frame := _custom_gradient_frame()) is None:
+        return False
+    # `tf.recompute_grad` runs a layer again, and then does use the gradients of its ops.
+    return not (id(frame) == around_layer and frame.f_code.co_name.startswith("inner"))
+
+
+def _custom_gradient_frame() -> FrameType | None:
+    return next((frame for frame in _callers() if _module(frame) == _CUSTOM_GRADIENT), None)
+
+
+def place_in_loop() -> Hashable | None:
+    """The same in each trip of an eager `tf.while_loop`, and None outside one."""
+    frames = list(_callers()) if tf.executing_eagerly() else []
+    is_in_loop = _LOOP in map(_module, frames)
+    return tuple((frame.f_code, frame.f_lasti) for frame in frames) if is_in_loop else None
+
+
+def _callers() -> Iterator[FrameType]:
+    """Without the frame that asks. If that held itself, only a collection would free tensors."""
+    return _stack(sys._getframe(2))  # noqa: SLF001
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))

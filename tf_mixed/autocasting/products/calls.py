@@ -10,16 +10,18 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_mixed import finite, floats, scopes
-from tf_mixed.compat import tf_graphs, tf_traces
-from tf_mixed.graph import walk
+from tf_mixed.autocasting.products import callers
+from tf_mixed.autocasting.products.callers import Origin
+from tf_mixed.compat import patches, tf_traces
 from tf_mixed.graph.call import Call
-from tf_mixed.graph.op_types import OPAQUE_PRODUCTS, PRODUCTS
+from tf_mixed.graph.op_types import PRODUCTS
 
 
 def run(call: Call, operands: Sequence[tf.Tensor] | None = None) -> tf.Tensor:
@@ -37,13 +39,18 @@ def run(call: Call, operands: Sequence[tf.Tensor] | None = None) -> tf.Tensor:
 
 
 class Handler(NamedTuple):
-    multiply: Callable[[Call], tf.Tensor]  # stands in for each float32 product
-    # Learns of every other product, by its op and its operands, once that has run.
+    multiply: Callable[[Call, Origin], tf.Tensor]  # stands in for each float32 product
+    # Learns of each product of other types, by its op and its operands, once that has run.
     note: Callable[[str, Sequence[tf.Tensor]], None] = lambda *_: None
-    # Learns of each traced function that is called, as `internals.after_function_calls` says.
+    # Learns of each traced function that is called, and whether its trace is frozen: that of a
+    # concrete or a loaded function was made without this handler.
     note_function: Callable[[tf.Graph, bool], None] = lambda *_: None
 
 
+# These call the trace that a `tf.function` has just chosen, or the gradient of a function.
+_CALLERS_OF_TRACES = frozenset(
+    {"call_function", "_call", "_backward_function_wrapper", "_rewrite_forward_and_call_backward"}
+)
 _HANDLER = contextvars.ContextVar[Handler | None]("handler", default=None)
 
 
@@ -55,46 +62,33 @@ def handled_by(handler: Handler, key: Hashable) -> Iterator[None]:
         yield
 
 
-def undiverted() -> contextlib.AbstractContextManager[None]:
-    return scopes.assigned(_HANDLER, None)
-
-
 def divert_op(op: tf.Operation) -> tf.Tensor | None:
     """The handler's result, if `op` is a float32 product that was made without its function."""
     if (handler := _HANDLER.get()) is None or op.type not in PRODUCTS:
         return None
-    return handler.multiply(call) if _is_in_float32(call := Call.of(op)) else None
-
-
-def products_in(graph: tf.Graph) -> Iterator[tuple[str, list[tf.Tensor]]]:
-    """The op type and the operands of each product, in loops and calls too."""
-    for op in walk.nested_ops(graph.get_operations()):
-        if op.type in OPAQUE_PRODUCTS:
-            names = [argument.name for argument in op.op_def.input_arg]
-            yield op.type, [op.inputs[names.index(name)] for name in OPAQUE_PRODUCTS[op.type]]
-        elif op.type in PRODUCTS and len(op.inputs) > 1:
-            yield op.type, Call.of(op).operands
-
-
-def _note_function(graph: tf.Graph, is_frozen: bool) -> None:
-    if (handler := _HANDLER.get()) is not None:
-        handler.note_function(graph, is_frozen)
+    is_diverted = _is_in_float32(call := Call.of(op))
+    return handler.multiply(call, Origin.TRANSFORMATION) if is_diverted else None
 
 
 @functools.cache
 def _originals() -> dict[str, Callable[..., tf.Tensor]]:
     """Wraps the functions when it is first called."""
-    tf_traces.after_function_calls(_note_function)
-    wrappers = dict.fromkeys(PRODUCTS, _divert) | dict.fromkeys(OPAQUE_PRODUCTS, _note)
-    return {
-        op_type: tf_graphs.wrap_op_function(op_type, functools.partial(_wrapped, op_type, handle))
-        for op_type, handle in wrappers.items()
-    }
+    patches.install(patches.FUNCTION_CALL, _noting_calls)
+    return {name: patches.install(name, functools.partial(_wrapped, name)) for name in PRODUCTS}
 
 
-def _wrapped(
-    op_type: str, handle: Callable[..., Any], function: Callable[..., Any]
-) -> Callable[..., Any]:
+def _noting_calls(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call_flat(function: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(function, *args, **kwargs)
+        if (handler := _HANDLER.get()) is not None:
+            is_frozen = sys._getframe(1).f_code.co_name not in _CALLERS_OF_TRACES  # noqa: SLF001
+            handler.note_function(function.graph, is_frozen)
+        return outputs
+
+    return call_flat
+
+
+def _wrapped(op_type: str, function: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(function)
 
     @tf.autograph.experimental.do_not_convert
@@ -104,13 +98,18 @@ def _wrapped(
             return function(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return handle(handler, op_type, function, bound.arguments)
+        origin = callers.origin(sys._getframe(1))  # noqa: SLF001
+        return _divert(handler, op_type, function, bound.arguments, origin)
 
     return wrapper
 
 
 def _divert(
-    handler: Handler, op_type: str, function: Callable[..., Any], arguments: dict[str, Any]
+    handler: Handler,
+    op_type: str,
+    function: Callable[..., Any],
+    arguments: dict[str, Any],
+    origin: Origin,
 ) -> tf.Tensor:
     attributes = dict(arguments)
     count = 1 if op_type == "Einsum" else 3 if "Backprop" in op_type else 2
@@ -122,20 +121,12 @@ def _divert(
     call = Call(op_type, inputs, attributes, name)
     if not _is_in_float32(call):
         result = function(**arguments)
-        handler.note(op_type, _as_tensors(call.operands))
+        if origin is not Origin.TRANSFORMATION:
+            handler.note(op_type, _as_tensors(call.operands))
         return result
     for position, operand in zip(call.positions, _as_tensors(call.operands), strict=True):
         inputs[position] = operand
-    return handler.multiply(call)
-
-
-def _note(
-    handler: Handler, op_type: str, function: Callable[..., Any], arguments: dict[str, Any]
-) -> Any:
-    # Note it only if it runs: Keras tries cuDNN's op, and may fall back.
-    result = function(**arguments)
-    handler.note(op_type, _as_tensors([arguments[name] for name in OPAQUE_PRODUCTS[op_type]]))
-    return result
+    return handler.multiply(call, origin)
 
 
 def _is_in_float32(call: Call) -> bool:

@@ -13,11 +13,11 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 
 from tf_mixed import floats
-from tf_mixed.autocasting.delayed import tracking
+from tf_mixed.autocasting import gradients
 from tf_mixed.autocasting.fusion import clusters, recompute
 from tf_mixed.autocasting.products import (
     calls,
-    gradients,
+    delayed_scales,
     operands,
     slices,
     stored_products,
@@ -26,10 +26,9 @@ from tf_mixed.autocasting.products import (
 from tf_mixed.autocasting.products.operands import Operand
 from tf_mixed.compat import tf_graphs, tf_tapes, tf_xla
 from tf_mixed.graph import axes as labelling
-from tf_mixed.graph import walk
+from tf_mixed.graph import self_scaled, walk
 from tf_mixed.graph.axes import Axes
 from tf_mixed.graph.call import Call
-from tf_mixed.optimizers.per_layer.backward import linearity
 
 # A product that sums fewer terms usually combines coordinates, or positions and frequencies. Those
 # need all their digits, and tensor cores would gain nothing.
@@ -44,7 +43,7 @@ class Reusable(NamedTuple):
     narrowed: Sequence[tuple[tf.Tensor, Operand]] = ()  # operands, each with its float32 tensor
     upstream: tf.Tensor | None = None
     slice_axes: Sequence[int] = ()  # of `upstream`: those along which the result's scales differ
-    number: int | None = None  # of the forward product in its ledger, if that remembers its scales
+    number: int | None = None  # of the forward product, if it had delayed scales
 
 
 _NOTHING = Reusable()
@@ -90,7 +89,8 @@ def all_in(
     dtype: tf.DType, reusable: Reusable = _NOTHING
 ) -> contextlib.AbstractContextManager[None]:
     """Has `multiply` run every float32 product that TensorFlow is asked for meanwhile."""
-    handler = calls.Handler(functools.partial(multiply, dtype, reusable=reusable))
+    install()
+    handler = calls.Handler(lambda call, _: multiply(dtype, call, reusable))
     return calls.handled_by(handler, dtype)
 
 
@@ -99,7 +99,7 @@ def multiply(
 ) -> tf.Tensor:
     """The float32 result. Its gradient scales itself, and so needs no loss scale.
 
-    A forward product that has a `number` in the current ledger may run at remembered scales.
+    A forward product that has a `number` may run at the step's delayed scales.
     """
     if (axes := _narrow_axes(call)) is None:
         return calls.run(call)
@@ -108,10 +108,10 @@ def multiply(
     inputs = [tf.convert_to_tensor(value, dtype_hint=tf.int32) for value in call.inputs]
     call = dataclasses.replace(call, inputs=inputs)
 
-    with tf.name_scope(linearity.SELF_SCALED):
+    with tf.name_scope(self_scaled.SELF_SCALED):
         with tf_tapes.not_recorded():
             narrowed: list[Operand] = []
-            if found := _at_remembered_scales(call, axes, reusable, number):
+            if found := _at_delayed_scales(call, axes, reusable, number):
                 product, result = found
             elif dtype == tf.float16:
                 product, result, narrowed = _measured(call, axes, reusable)
@@ -168,15 +168,15 @@ def _flattened(dtype: tf.DType, call: Call, number: int | None) -> tf.Tensor:
     return tf.reshape(result, [*lengths, result.shape[-1]])
 
 
-def _at_remembered_scales(
+def _at_delayed_scales(
     call: Call, axes: Axes, reusable: Reusable, number: int | None
 ) -> tuple[tf.Tensor, tf.Tensor] | None:
     """The float16 product and the float32 result, unless the operands must be measured."""
-    if (ledger := tracking.current()) is None:
+    if (delayed := delayed_scales.current()) is None:
         return None
     if reusable.number is not None:
-        return ledger.backward(reusable.number, call, axes, reusable.upstream)
-    return None if number is None else ledger.forward(number, call, axes)
+        return delayed.backward(reusable.number, call, axes, reusable.upstream)
+    return None if number is None else delayed.forward(number, call, axes)
 
 
 def _measured(
@@ -225,6 +225,20 @@ def _product(call: Call, axes: Axes, pair: Sequence[Operand]) -> tuple[tf.Tensor
 def _call_in(settings: dict[str, Any], tensors: Sequence[tf.Tensor]) -> Call:
     count = len(tensors) - 2 * len(settings["operands"])
     return Call(settings["op"], list(map(floats.widened, tensors[:count])), settings["attributes"])
+
+
+def op_gradients(
+    op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], upstream: tf.Tensor
+) -> Sequence[tf.Tensor | None]:
+    """TensorFlow's gradient for an op that was never run. It must not need the op's output."""
+
+    def attribute(name: str) -> Any:
+        value = attributes[name]
+        return value.encode() if isinstance(value, str) else value
+
+    op = types.SimpleNamespace(inputs=list(inputs), get_attr=attribute, skip_input_indices=None)
+    gradients: Sequence[tf.Tensor | None] = ops._gradient_registry.lookup(op_type)(op, upstream)  # noqa: SLF001
+    return gradients
 
 
 def _gradients_in_float32(
@@ -277,19 +291,10 @@ def _copied(op: tf.Operation) -> tf.Tensor | None:
     return multiply(tf.as_dtype(settings["dtype"]), _call_in(settings, op.inputs[1:]))
 
 
-_RULE = gradients.register(gradients.Rule("product/1", _gradients, _gradients_in_float32))
-vectorization.override_vectorization(_vectorized, _copied)
+_RULE = gradients.Rule("product/1", _gradients, _gradients_in_float32)
 
 
-def op_gradients(
-    op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], upstream: tf.Tensor
-) -> Sequence[tf.Tensor | None]:
-    """TensorFlow's gradient for an op that was never run. It must not need the op's output."""
-
-    def attribute(name: str) -> Any:
-        value = attributes[name]
-        return value.encode() if isinstance(value, str) else value
-
-    op = types.SimpleNamespace(inputs=list(inputs), get_attr=attribute, skip_input_indices=None)
-    gradients: Sequence[tf.Tensor | None] = ops._gradient_registry.lookup(op_type)(op, upstream)
-    return gradients
+@functools.cache
+def install() -> None:
+    gradients.install(_RULE, stored_products.RULE)
+    vectorization.install(_vectorized, _copied)

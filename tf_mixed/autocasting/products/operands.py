@@ -104,8 +104,8 @@ def aligned(operand: Operand, labels: Labels, target: Labels) -> tf.Tensor:
 def _to_float16(wide: tf.Tensor, inverse_scale: tf.Tensor) -> tf.Tensor:
     if not clusters.will_be_fused():
         return tf.cast(wide / inverse_scale, tf.float16)
-    # The negations serve as in `backward/casts.py`. They also keep XLA from turning a / b / c into
-    # a / (b * c), whose divisor may be flushed to zero.
+    # The negations serve as in `per_layer/backward/casts.py`. They also keep XLA from turning
+    # a / b / c into a / (b * c), whose divisor may be flushed to zero.
     return -tf.cast(-wide / inverse_scale, tf.float16)
 
 

@@ -17,9 +17,9 @@ import tensorflow as tf
 from tf_mixed import scopes
 from tf_mixed.autocasting.products.operands import LOG2_MAX_PRODUCT
 from tf_mixed.compat import tf_xla
+from tf_mixed.graph import self_scaled
 from tf_mixed.graph.axes import Axes
 from tf_mixed.graph.call import Call
-from tf_mixed.optimizers.per_layer.backward import linearity
 
 # The data gets less than half of the range: the weight gradient sums over all of its slices.
 _LOG2_DATA_BOUND = 4.0
@@ -73,7 +73,7 @@ def variables_in(tensor: tf.Tensor, depth: int = 8) -> list[tf.Tensor] | None:
     op = tensor.op
     if op.type == "ReadVariableOp" or tensor.shape.rank == 0:
         return [given for given in op.inputs if given.dtype == tf.resource]
-    is_product = op.type == "IdentityN" and linearity.is_self_scaled(op)
+    is_product = op.type == "IdentityN" and self_scaled.is_self_scaled(op)
     inputs = op.inputs[1:3] if is_product else op.inputs if op.type in _WEIGHT_OPS else []
     handles: list[tf.Tensor] | None = None
     for given in inputs:

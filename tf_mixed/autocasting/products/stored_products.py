@@ -3,7 +3,7 @@
 Only the data is scaled. The gradient is the same kind of product, so it needs nothing but the
 weight itself, and no copy outlives a product. The result stays in range in one of three ways:
 
-    in `fit`               the ledger judges it afterwards, as in `remembered.py`
+    in `fit`               delayed scaling judges it afterwards
     in compiled inference  the card returns it in float32
     elsewhere              the data makes room for the weight's largest entry
 """
@@ -22,15 +22,15 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla import xla_data_pb2
 
 from tf_mixed import finite, floats
-from tf_mixed.autocasting.delayed import tracking
+from tf_mixed.autocasting import gradients
 from tf_mixed.autocasting.fusion import clusters, recompute
-from tf_mixed.autocasting.products import calls, gradients, operands
+from tf_mixed.autocasting.products import calls, delayed_scales, operands
 from tf_mixed.autocasting.weights import storage
 from tf_mixed.compat import tf_graphs, tf_tapes, tf_xla
 from tf_mixed.graph import axes as labelling
+from tf_mixed.graph import self_scaled
 from tf_mixed.graph.axes import Axes
 from tf_mixed.graph.call import Call
-from tf_mixed.optimizers.per_layer.backward import linearity
 
 _LOG2_DATA_BOUND = 15.0
 _PADDING = 7  # rows. Tensor cores take eight at a time.
@@ -59,10 +59,10 @@ def as_einsum(call: Call) -> Call | None:
 def multiply(
     dtype: tf.DType, call: Call, number: int | None = None, is_gradient: bool = False
 ) -> tf.Tensor:
-    """The float32 result of a call from `as_einsum`. `number` is as for `products.multiply`."""
+    """The float32 result of a call from `as_einsum`. `number` is as for `multiplying.multiply`."""
     data, weight = call.operands
     is_training = is_gradient or tf_tapes.is_recorded([data])
-    with tf.name_scope(linearity.SELF_SCALED):
+    with tf.name_scope(self_scaled.SELF_SCALED):
         with tf_tapes.not_recorded(), _after(data):
             if is_gradient and weight.dtype != dtype:  # else XLA keeps the forward pass's copy
                 call = _with(call, data, tf_xla.optimization_barrier(weight))
@@ -103,15 +103,15 @@ def _with(call: Call, data: tf.Tensor, weight: tf.Tensor) -> Call:
 def _in_float16(
     call: Call, number: int | None, is_gradient: bool, is_training: bool
 ) -> tuple[tf.Tensor, int | None]:
-    """The result, and its number if the ledger has taken it."""
+    """The result, and its number if it has run at a delayed scale."""
     (data, weight), factor, axes = call.operands, None, labelling.of(call)
     assert axes is not None
     if weight.dtype == tf.bfloat16:  # its range is float32's, so bring its peak to 1
         factor = floats.floor_to_power_of_two(_peak(weight, floats.LARGEST_SCALE))
         weight = tf.cast(tf.cast(weight, tf.float32) * (1 / factor), tf.float16)
         call = _with(call, data, weight)
-    if number is not None and (ledger := tracking.current()):
-        result = ledger.times_stored(number, call, axes, _run, factor, is_gradient)
+    if number is not None and (delayed := delayed_scales.current()):
+        result = delayed.times_stored(number, call, axes, _run, factor, is_gradient)
         if result is not None:
             return result, number
     if tf_xla.in_xla() and not is_training:
@@ -162,10 +162,22 @@ def _dot(data: tf.Tensor, weight: tf.Tensor, axes: Axes) -> tf.Tensor:
     batch = [label for label in shared if label in axes.result]
     summed = [label for label in shared if label not in axes.result]
     places = [[list(map(axes[i].index, group)) for i in (0, 1)] for group in (summed, batch)]
-    with calls.undiverted():
-        result = dot_with_float32_result(data, weight, *places)
+    result = dot_with_float32_result(data, weight, *places)
     order = [*batch, *(label for label in (*axes.first, *axes.second) if label not in shared)]
     return tf.transpose(result, list(map(order.index, axes.result)))
+
+
+def dot_with_float32_result(
+    first: tf.Tensor, second: tf.Tensor, summed: Sequence[list[int]], batch: Sequence[list[int]]
+) -> tf.Tensor:
+    """An op that only XLA has. The result has the batch axes, and then the others in order."""
+    axes = xla_data_pb2.DotDimensionNumbers(
+        lhs_contracting_dimensions=summed[0],
+        rhs_contracting_dimensions=summed[1],
+        lhs_batch_dimensions=batch[0],
+        rhs_batch_dimensions=batch[1],
+    )
+    return gen_xla_ops.xla_dot_v2(first, second, axes.SerializeToString(), "", tf.float32)
 
 
 def _backward_call(settings: dict[str, Any], weight: tf.Tensor, upstream: tf.Tensor) -> Call:
@@ -190,17 +202,4 @@ def _gradients_in_float32(
     return [calls.run(_backward_call(settings, tf.cast(tensors[1], tf.float32), upstream))]
 
 
-RULE = gradients.register(gradients.Rule("stored product/1", _gradients, _gradients_in_float32))
-
-
-def dot_with_float32_result(
-    first: tf.Tensor, second: tf.Tensor, summed: Sequence[list[int]], batch: Sequence[list[int]]
-) -> tf.Tensor:
-    """An op that only XLA has. The result has the batch axes, and then the others in order."""
-    axes = xla_data_pb2.DotDimensionNumbers(
-        lhs_contracting_dimensions=summed[0],
-        rhs_contracting_dimensions=summed[1],
-        lhs_batch_dimensions=batch[0],
-        rhs_batch_dimensions=batch[1],
-    )
-    return gen_xla_ops.xla_dot_v2(first, second, axes.SerializeToString(), "", tf.float32)
+RULE = gradients.Rule("stored product/1", _gradients, _gradients_in_float32)

@@ -11,11 +11,14 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.parallel_for import pfor
 
-from tf_mixed.autocasting.products import gradients
-from tf_mixed.compat import tf_graphs, tf_tapes
+from tf_mixed.autocasting import gradients
+from tf_mixed.compat import patches, tf_graphs, tf_tapes
+
+# This package emits these. TensorFlow would warn, and run each in a loop.
+_ELEMENTWISE = ("Bitcast", "PreventGradient", "XlaOptimizationBarrier", "XlaReducePrecision")
 
 
-def override_vectorization(
+def install(
     convert: Callable[[tf.Operation, Callable[..., Any]], Any],
     replace: Callable[[tf.Operation], tf.Tensor | None],
 ) -> None:
@@ -27,12 +30,10 @@ def override_vectorization(
         replace: Takes each op that was made as a copy of another. It returns a tensor to use in
             place of the first output, or None.
     """
-    converters, create_recorded = pfor._pfor_converter_registry, pfor._create_op
-    convert_identity = converters["IdentityN"]
 
     # A forward accumulator differentiates each op as it is made, and raises if it cannot.
     def create_op(op_type: str, *args: Any, **kwargs: Any) -> tf.Operation:
-        old = tf_graphs.current_graph()._default_original_op
+        old = tf_graphs.current_graph()._default_original_op  # noqa: SLF001
         is_hidden = old is not None and old.type == op_type and _needs_no_derivative(old)
         with tf_tapes.not_recorded() if is_hidden else contextlib.nullcontext():
             return create_recorded(op_type, *args, **kwargs)
@@ -40,7 +41,7 @@ def override_vectorization(
     # The other outputs of an `IdentityN` bypass it, or their gradients would reach the old result.
     def convert_annotated(given: Any) -> Any:
         first = convert(given.op, functools.partial(_vectorize, given))
-        return convert_identity(given) if first is None else [first, *given.inputs[1:]]
+        return converters["IdentityN"](given) if first is None else [first, *given.inputs[1:]]
 
     def create_replaced(*args: Any, **kwargs: Any) -> Any:
         first = replace(op := create_op(*args, **kwargs))
@@ -52,10 +53,12 @@ def override_vectorization(
         outputs = create_op(given.op_type, tensors, dtypes, given.op.node_def.attr).outputs
         return [pfor.wrap(t, x.is_stacked) for t, x in zip(outputs, given.inputs, strict=True)]
 
-    converters["IdentityN"], pfor._create_op = convert_annotated, create_replaced
-    # This package emits these. TensorFlow would warn, and run each in a loop.
-    for op_type in ("Bitcast", "PreventGradient", "XlaOptimizationBarrier", "XlaReducePrecision"):
-        converters.setdefault(op_type, convert_elementwise)
+    def with_ours(known: dict[str, Any]) -> dict[str, Any]:
+        missing = dict.fromkeys(_ELEMENTWISE, convert_elementwise)
+        return missing | known | {"IdentityN": convert_annotated}
+
+    create_recorded = patches.install(patches.VECTORIZED_COPY, lambda _: create_replaced)
+    converters = patches.install(patches.VECTORIZERS, with_ours)
 
 
 def _needs_no_derivative(op: tf.Operation) -> bool:
@@ -81,5 +84,5 @@ def _vectorize(given: Any, function: Callable[..., tf.Tensor]) -> Any:
         outer.pfor_config,
     )
     for placeholder, value in zip(graph.inputs, given.inputs, strict=True):
-        converter._add_conversion(placeholder, value)
-    return converter._convert_helper(graph.outputs[0])
+        converter._add_conversion(placeholder, value)  # noqa: SLF001
+    return converter._convert_helper(graph.outputs[0])  # noqa: SLF001

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import keras
-import keras.src.ops
 import tensorflow as tf
 
 from tf_mixed import scopes
-from tf_mixed.compat import tf_xla
+from tf_mixed.compat import patches, tf_xla
 
 _Context = Callable[[], contextlib.AbstractContextManager[None]]
 _GRADIENT_CONTEXT = contextvars.ContextVar[Callable[[], _Context] | None]("context", default=None)
@@ -26,14 +24,12 @@ def keras_gradients_under(
 
     That gradient then runs under the context that was chosen.
     """
-    _wrap_custom_gradient()
+    if choose is not None:
+        patches.install(patches.KERAS_GRADIENT, _with_context)
     return scopes.assigned(_GRADIENT_CONTEXT, choose)
 
 
-@functools.cache
-def _wrap_custom_gradient() -> None:
-    original = keras.src.ops.custom_gradient
-
+def _with_context(original: Callable[..., Any]) -> Callable[..., Any]:
     @tf.autograph.experimental.do_not_convert
     def custom_gradient(function: Callable[..., Any]) -> Any:
         if (choose := _GRADIENT_CONTEXT.get()) is None:
@@ -46,9 +42,7 @@ def _wrap_custom_gradient() -> None:
 
             def gradient(upstream: Any) -> Any:
                 own = backward
-                if (
-                    tf_xla.in_xla()
-                ):  # else XLA keeps each kernel that the forward pass has dequantized
+                if tf_xla.in_xla():  # else XLA keeps each kernel that was dequantized forward
                     upstream, *weights = tf_xla.shared_barrier([upstream, *args[1:]])
                     own = function(args[0], *weights)[1]
                 with context():
@@ -58,4 +52,13 @@ def _wrap_custom_gradient() -> None:
 
         return original(forward)
 
-    keras.src.ops.custom_gradient = custom_gradient
+    return custom_gradient
+
+
+def lost_gradient_message(layer: keras.Layer) -> str:
+    return (
+        f"The embedding {layer.name!r} is quantized, and rounds the inputs of its logits. "
+        "Keras gives that rounding no gradient, so all the layers before it would learn from a "
+        "wrong one, with `autocast` or without. Leave it out: "
+        f"`model.quantize(mode, filters=lambda layer: layer.name != {layer.name!r})`."
+    )

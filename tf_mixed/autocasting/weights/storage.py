@@ -21,10 +21,9 @@ import keras.src.ops
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from tf_mixed import scopes
-from tf_mixed.compat import keras_layers, tf_graphs, tf_tapes, tf_traces
-from tf_mixed.fit import hooks
-from tf_mixed.optimizers.per_layer.backward import linearity
+from tf_mixed import scopes, transactions
+from tf_mixed.compat import keras_layers, patches, tf_graphs, tf_tapes, tf_traces
+from tf_mixed.graph import self_scaled
 
 DTYPES = ("float16", "bfloat16")
 _FEW_ENTRIES = 2**24
@@ -58,7 +57,7 @@ class StoredVariable(keras.Variable):
 
     @property
     def handle(self) -> tf.Tensor:
-        return tf_traces.variable_behind(self).handle
+        return self._value.handle
 
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
         """`tf.gather` calls this, so that an embedding widens only the rows that it looks up."""
@@ -75,7 +74,7 @@ class StoredVariable(keras.Variable):
 
 def _widened(read: Callable[[], tf.Tensor], is_weight: bool = True) -> tf.Tensor:
     # Unrecorded, or a tape would keep the float32 tensor for a gradient that nobody wants.
-    with tf_tapes.not_recorded(), tf.name_scope(linearity.SELF_SCALED):
+    with tf_tapes.not_recorded(), tf.name_scope(self_scaled.SELF_SCALED):
         wide = tf.cast(narrow := tf.stop_gradient(read()), tf.float32)
     if is_weight:
         setattr(wide, _NARROW, _NarrowForm(narrow.dtype.name, lambda: narrow))
@@ -88,19 +87,28 @@ def stored_dtype(tensor: Any) -> str:
 
 
 def narrow_form(tensor: tf.Tensor) -> tf.Tensor:
-    with tf.name_scope(linearity.SELF_SCALED):
+    with tf.name_scope(self_scaled.SELF_SCALED):
         return getattr(tensor, _NARROW).make()
 
 
 def store(variable: keras.Variable) -> None:
     _install()
-    variable.__class__ = StoredVariable
+    _set_class(variable, StoredVariable)
+
+
+def _set_class(variable: keras.Variable, kind: type) -> None:
+    transactions.on_undo(_set_class, variable, type(variable))
+    variable.__class__ = kind
 
 
 @contextlib.contextmanager
 def read_as_float32(layer: keras.Layer) -> Iterator[None]:
     """Goes around a layer's call. Under a gradient tape, training has begun."""
-    if _READS.get() is None and has_open_tape() and not keras_layers.in_stateless_scope():
+    if (
+        _READS.get() is None
+        and record.could_possibly_record()
+        and not keras_layers.in_stateless_scope()
+    ):
         promote_trained(layer)
     with scopes.assigned(_READS, {}):
         yield
@@ -132,22 +140,38 @@ def is_cheap_to_promote(model: keras.Layer) -> bool:
 def promote(variables: Iterable[Any]) -> None:
     for variable in variables:
         if isinstance(variable, StoredVariable):
-            variable.__class__ = keras.Variable
-            widen_variable(variable)
+            _set_class(variable, keras.Variable)
+            _widen(variable)
+
+
+def _widen(variable: keras.Variable) -> None:
+    """Gives it a float32 variable of TensorFlow's in place of its own, even during a trace."""
+    old = variable._value  # noqa: SLF001
+    if graph := tf_graphs.function_graph():  # the trace may have read it, and will still run once
+        graph.add_to_collection("tf_mixed_replaced", old)
+    transactions.on_undo(variable.__dict__.update, dict(variable.__dict__))
+    strategy = None if tf.distribute.has_strategy() else getattr(old, "distribute_strategy", None)
+    scope = strategy.scope() if strategy else contextlib.nullcontext()
+    with tf.init_scope(), tf_tapes.not_recorded(), tf_traces.without_retracing(), scope:
+        variable._dtype = "float32"  # noqa: SLF001
+        variable._initialize(tf.cast(getattr(old, "values", [old])[0], tf.float32))  # noqa: SLF001
+    tf_traces.note_replacement(old, variable._value)  # noqa: SLF001
 
 
 @functools.cache
 def _install() -> None:
     for op_type in ("Reshape", "Transpose"):
-        tf_graphs.wrap_op_function(op_type, _passing_narrow_form)
-    build = keras.optimizers.Optimizer.build
+        patches.install(op_type, _passing_narrow_form)
+    patches.install(patches.OPTIMIZER_BUILD, _promoting_first)
 
+
+def _promoting_first(build: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(build)
     def build_for_float32(optimizer: keras.Optimizer, variables: Any) -> Any:
         promote(variables)
         return build(optimizer, variables)
 
-    keras.optimizers.Optimizer.build = build_for_float32
+    return build_for_float32
 
 
 def _passing_narrow_form(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
@@ -168,23 +192,3 @@ def _passing_narrow_form(function: Callable[..., tf.Tensor]) -> Callable[..., tf
         return result
 
     return wrapper
-
-
-hooks.AFTER_TRAIN_FUNCTION.append(promote_trained)
-
-
-def has_open_tape() -> bool:
-    return bool(record.could_possibly_record())
-
-
-def widen_variable(variable: keras.Variable) -> None:
-    """Gives it a float32 variable of TensorFlow's in place of its own, even during a trace."""
-    old = tf_traces.variable_behind(variable)
-    tf_traces.set_replaced(variable, True)
-    if graph := tf_graphs.function_graph():  # the trace may have read it, and will still run once
-        graph.add_to_collection("tf_mixed_replaced", old)
-    strategy = None if tf.distribute.has_strategy() else getattr(old, "distribute_strategy", None)
-    scope = strategy.scope() if strategy else contextlib.nullcontext()
-    with tf.init_scope(), tf_tapes.not_recorded(), tf_traces.without_retracing(), scope:
-        variable._dtype = "float32"
-        variable._initialize(tf.cast(getattr(old, "values", [old])[0], tf.float32))

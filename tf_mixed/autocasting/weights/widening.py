@@ -6,17 +6,17 @@ new one: policies, casts and inputs of functional models, and tensors that a lay
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import keras.src.ops
 import tensorflow as tf
 
+from tf_mixed import transactions
 from tf_mixed.autocasting.weights import storage
-from tf_mixed.compat import keras_layers, keras_models, tf_traces
+from tf_mixed.compat import keras_layers, keras_models
 from tf_mixed.errors import UserError
 
 
@@ -30,31 +30,26 @@ def widen(model: keras.Layer) -> None:
         return
     _check(model)
     for layer in layers:
-        keras_layers.set_own_policy(layer, policy_like(layer, "float32"))
+        keras_layers.set_own_policy(layer, keras_layers.policy_like(layer, "float32"))
         own = [
             weight for weight in keras_layers.own_weights(layer) if weight.dtype in storage.DTYPES
         ]
         for weight in own:
             storage.store(weight)
         if own:  # in 16 bits, the scales of a quantized kernel could overflow
-            vars(layer)["quantize"] = functools.partial(_in_float32, layer, layer.quantize)
+            quantize = functools.partial(_in_float32, layer, layer.quantize)
+            transactions.assign(vars(layer), "quantize", quantize)
     for attributes in attributes_with_dtypes(model):
         for name, value in attributes.items():
             if "dtype" in name and isinstance(value, str) and value in storage.DTYPES:
-                attributes[name] = "float32"
+                transactions.assign(attributes, name, "float32")
             elif isinstance(value, tf.Tensor) and value.dtype.name in storage.DTYPES:
-                attributes[name] = tf.cast(value, tf.float32)
+                transactions.assign(attributes, name, tf.cast(value, tf.float32))
 
 
 def _in_float32(layer: keras.Layer, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with storage.read_as_float32(layer):
         return method(*args, **kwargs)
-
-
-def policy_like(layer: keras.Layer, name: str) -> keras.DTypePolicy:
-    """The policy of this name, quantized as the layer is."""
-    mode, separator, _ = keras_layers.own_policy(layer).name.rpartition("_from_")
-    return keras.dtype_policies.get(mode + separator + name)
 
 
 def _check(model: keras.Layer) -> None:
@@ -75,39 +70,12 @@ def _check(model: keras.Layer) -> None:
         )
 
 
-@contextlib.contextmanager
-def undone(model: keras.Layer, only_on_error: bool = False) -> Iterator[None]:
-    """Takes back `widen`, and each promotion of a weight, in a block."""
-    weights = [weight for weight in model.weights if weight.dtype in storage.DTYPES]
-    classes = list(map(type, weights))
-    holders = attributes_with_dtypes(model) if narrow_layers(model) else []
-    before = [(a, dict(a)) for a in (*holders, *(weight.__dict__ for weight in weights))]
-
-    def undo() -> None:
-        promoted = [weight for weight in weights if weight.dtype not in storage.DTYPES]
-        for weight in promoted:
-            tf_traces.set_replaced(weight, True)
-        for attributes, values in before:
-            attributes.pop("quantize", None)
-            attributes.update(values)
-        for weight, kind in zip(weights, classes, strict=True):
-            weight.__class__ = kind
-        for weight in promoted:
-            tf_traces.set_replaced(weight, False)
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(undo)
-        yield
-        if only_on_error:
-            stack.pop_all()
-
-
 def attributes_with_dtypes(model: keras.Layer) -> list[dict[str, Any]]:
     """Those of its layers, and of the ops and symbolic tensors of its functional models."""
     items: dict[int, Any] = {id(layer): layer for layer in keras_layers.all_layers(model)}
     for graph in [x for x in items.values() if isinstance(x, keras.Function)]:
-        for node in (node for nodes in graph._nodes_by_depth.values() for node in nodes):
+        for node in (node for nodes in graph._nodes_by_depth.values() for node in nodes):  # noqa: SLF001
             items |= {id(item): item for item in (node.operation, *node.outputs)}
     ops = [x for x in items.values() if not isinstance(x, keras.Layer | keras.KerasTensor)]
-    configs = [op._auto_config.config for op in ops if hasattr(op._auto_config, "config")]
+    configs = [op._auto_config.config for op in ops if hasattr(op._auto_config, "config")]  # noqa: SLF001
     return [*(item.__dict__ for item in items.values()), *configs]

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from tf_mixed.cli.demo import examples, training, verdict
 from tf_mixed.cli.demo.images import Images
-from tf_mixed.cli.demo.training import AUTOCAST, FLOAT32, STOCK, WRAPPER, Outcome, Way
+from tf_mixed.cli.demo.training import AUTOCAST, FLOAT32, STOCK, WRAPPER, Method, Score
 
 _LEGEND = (
     "right, loss: of the trained model, on examples that it has not seen.\n"
@@ -33,7 +33,7 @@ def compare(images: Images, steps: int) -> None:
         (examples.houses(), (FLOAT32, STOCK, AUTOCAST)),
     ]
     console.print(f"Training {len(plan)} small models in float32 and float16, {steps} steps a run.")
-    results: list[dict[Way, Outcome]] = []
+    results: list[dict[Method, Score]] = []
     with Progress(console=console, transient=True) as progress:
         bar = progress.add_task("Training", total=steps * sum(len(ways) for _, ways in plan))
         advance = functools.partial(progress.advance, bar)

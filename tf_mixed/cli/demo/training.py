@@ -14,27 +14,27 @@ from tf_mixed.cli.demo.examples import Example
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 
 
-class Way(NamedTuple):
+class Method(NamedTuple):
     name: str
     policy: str
     convert: Callable[[keras.Model], keras.Model] = lambda model: model
     wrap: Callable[[keras.Optimizer], keras.Optimizer] = lambda optimizer: optimizer
 
 
-FLOAT32 = Way("float32", "float32")
-STOCK = Way("stock float16", "mixed_float16", wrap=keras.optimizers.LossScaleOptimizer)
-AUTOCAST = Way("tf_mixed.autocast", "float32", convert=autocast)
-WRAPPER = Way("tf_mixed's optimizer", "mixed_float16", wrap=AdaptiveLossScaleOptimizer)
+FLOAT32 = Method("float32", "float32")
+STOCK = Method("stock float16", "mixed_float16", wrap=keras.optimizers.LossScaleOptimizer)
+AUTOCAST = Method("tf_mixed.autocast", "float32", convert=autocast)
+WRAPPER = Method("tf_mixed's optimizer", "mixed_float16", wrap=AdaptiveLossScaleOptimizer)
 
 
-class Outcome(NamedTuple):
+class Score(NamedTuple):
     right: float  # the share of the held-out examples
     loss: float  # on those
     skipped: int
 
 
 @np.errstate(over="ignore")  # NumPy would warn of the -1e9 in the middle of the progress bar
-def train(example: Example, way: Way, steps: int, on_step: Callable[[], Any]) -> Outcome:
+def train(example: Example, way: Method, steps: int, on_step: Callable[[], Any]) -> Score:
     previous = keras.mixed_precision.global_policy()
     keras.mixed_precision.set_global_policy(way.policy)
     try:
@@ -51,4 +51,4 @@ def train(example: Example, way: Way, steps: int, on_step: Callable[[], Any]) ->
     model.fit(data.take(steps), shuffle=False, verbose=0, callbacks=[tick])
     outputs = model(example.x_test).numpy()
     right, loss = example.is_right(outputs).mean(), example.loss(example.y_test, outputs)
-    return Outcome(float(right), float(loss), steps - int(optimizer.iterations.numpy()))
+    return Score(float(right), float(loss), steps - int(optimizer.iterations.numpy()))

@@ -6,17 +6,17 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tf_mixed.cli.demo.examples import Example
-from tf_mixed.cli.demo.training import AUTOCAST, FLOAT32, STOCK, Outcome, Way
+from tf_mixed.cli.demo.training import AUTOCAST, FLOAT32, STOCK, Method, Score
 
 _TIE = 0.02  # about the sampling error of 500 held-out examples
 _LEARNED = 0.5
 
 
-def _harmed(outcomes: Mapping[Way, Outcome]) -> list[Way]:
+def _harmed(outcomes: Mapping[Method, Score]) -> list[Method]:
     return [way for way, found in outcomes.items() if found.right < outcomes[FLOAT32].right - _TIE]
 
 
-def of_one(example: Example, outcomes: Mapping[Way, Outcome]) -> str:
+def of_one(example: Example, outcomes: Mapping[Method, Score]) -> str:
     full, stock, harmed = outcomes[FLOAT32].right, outcomes[STOCK], _harmed(outcomes)
     if full < _LEARNED:
         return f"Even float32 gets only {full:.1%} right. Run more --steps to compare."
@@ -34,7 +34,7 @@ def of_one(example: Example, outcomes: Mapping[Way, Outcome]) -> str:
     return " ".join(filter(None, said))
 
 
-def of_all(results: Sequence[Mapping[Way, Outcome]]) -> str:
+def of_all(results: Sequence[Mapping[Method, Score]]) -> str:
     judged = [_harmed(outcomes) for outcomes in results if outcomes[FLOAT32].right >= _LEARNED]
     if not judged:
         return "No verdict: the runs were too short."

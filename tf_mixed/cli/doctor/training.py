@@ -10,8 +10,8 @@ import tensorflow as tf
 from keras import layers
 
 from tf_mixed import devices
-from tf_mixed.autocasting import payoff
 from tf_mixed.autocasting.api import autocast
+from tf_mixed.compare import modes
 from tf_mixed.errors import UserError
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 
@@ -87,7 +87,7 @@ def gradients(name: str, method: str, compiled: bool) -> str:
     def movement(factor: float) -> list[np.ndarray]:
         """At a rate of 1, that is the gradient which was applied."""
         before = [weight.numpy() for weight in weights]
-        with payoff.ignored():  # on a card, products this small would stay in float32
+        with modes.cost_ignored():  # on a card, products this small would stay in float32
             if method == "autocast in fit":
                 model.train_on_batch(x, y, tf.fill([len(x)], factor))
             else:
@@ -135,7 +135,7 @@ def spike(compiled: bool) -> str:
     with devices.without_tf32():
         exact = [np.float64(tensor) for tensor in both_passes(tf.constant(x))]
     autocast(layer)
-    with payoff.ignored():
+    with modes.cost_ignored():
         run = (
             tf.function(both_passes, jit_compile=True, autograph=False) if compiled else both_passes
         )

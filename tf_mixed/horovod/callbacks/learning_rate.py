@@ -23,7 +23,7 @@ def _multiply(variables: list[tf.Variable], factor: tf.Tensor) -> None:
         variable.assign(variable * tf.cast(factor, variable.dtype))
 
 
-class LearningRateScheduleCallback(keras.callbacks.Callback):
+class LearningRateScheduleCallback(hooks.HookedCallback):
     """Sets the rate to `initial_lr * multiplier(epoch)` from `start_epoch` until `end_epoch`.
 
     Args:
@@ -95,7 +95,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         # Horovod changes `momentum` for one step. In Keras 3 that is a constant of the graph, so
         # the buffers that it multiplies are changed instead.
         optimizer = self.model.optimizer
-        velocities = velocities(keras_optimizers.innermost(optimizer))
+        velocities = velocities_of(keras_optimizers.innermost(optimizer))
         if self.momentum_correction and velocities and self._rate_before:
             ratio = float(optimizer.learning_rate) / self._rate_before
             _multiply([velocity.value for velocity in velocities], tf.constant(ratio))
@@ -147,7 +147,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         super().on_epoch_end(epoch, logs)
 
 
-def velocities(optimizer: keras.Optimizer) -> list[keras.Variable]:
+def velocities_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The momentum buffers of SGD and RMSprop, which have the learning rate folded in."""
     if not getattr(optimizer, "momentum", 0):
         return []

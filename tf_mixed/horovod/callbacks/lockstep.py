@@ -1,17 +1,12 @@
-"""The callback that holds the ranks' votes. Every `fit` of a distributed optimizer has one.
-
-Importing this module registers the hooks at its end, which prepare such a `fit`.
-"""
+"""The callback that holds the ranks' votes. Every `fit` of a distributed optimizer has one."""
 
 from __future__ import annotations
 
 import warnings
 from typing import Any
 
-import horovod.tensorflow as raw
 import keras
 
-from tf_mixed.autocasting.check import schedule
 from tf_mixed.compat import keras_layers
 from tf_mixed.fit import hooks
 from tf_mixed.horovod import layer_state
@@ -24,7 +19,7 @@ from tf_mixed.horovod.vote import Voter
 CHECK_EVERY = 100
 
 
-class LockstepCallback(keras.callbacks.Callback):
+class LockstepCallback(hooks.HookedCallback):
     """Ends an epoch or the run on all ranks when one of them does, and compares their weights."""
 
     broadcasts = False
@@ -115,10 +110,4 @@ def _has_distributed_optimizer(model: keras.Model) -> bool:
     return any(group.needs_split and not group.by_tape for group in groups_of(model))
 
 
-def _gather_from_all(value: Any) -> list[Any]:
-    return list(Team().gather(value, "of_check").values()) if raw.is_initialized() else [value]
-
-
-schedule.WORLD.append(_gather_from_all)
-hooks.AFTER_TRAIN_FUNCTION.append(_prepare_train_function)
-hooks.BEFORE_CALLBACKS.append(_add_to_fit)
+EXTENSION = hooks.Extension(_prepare_train_function, _add_to_fit)

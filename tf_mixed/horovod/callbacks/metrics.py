@@ -16,7 +16,7 @@ from tf_mixed.horovod.team import Team
 _NO_EPOCH = object()
 
 
-class MetricAverageCallback(keras.callbacks.Callback):
+class MetricAverageCallback(hooks.HookedCallback):
     """Replaces the logs of each epoch, or of `evaluate`, by the scores of all ranks' data.
 
     It adds up the states of the metrics, so shards may differ in size and in kind. Any other log is
@@ -31,7 +31,7 @@ class MetricAverageCallback(keras.callbacks.Callback):
     def __init__(self, device: str = "", process_set: Any = raw.global_process_set) -> None:
         super().__init__()
         self.device, self._team = device, Team(process_set)
-        self._snapshots: dict[str, scores.Snapshot] = {}  # by the prefix of their logs
+        self._snapshots: dict[str, scores.MetricsSnapshot] = {}  # by the prefix of their logs
         self._params_of_epoch: Any = _NO_EPOCH  # each `fit` and each `evaluate` sets new `params`
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -47,7 +47,7 @@ class MetricAverageCallback(keras.callbacks.Callback):
     def _note_training(self, is_epoch_end: bool) -> dict[str, float]:
         """Validation is about to reset the metrics."""
         if is_epoch_end:
-            self._snapshots[""] = scores.Snapshot.of(self.model)
+            self._snapshots[""] = scores.MetricsSnapshot.of(self.model)
         return {}
 
     def on_test_begin(self, logs: Any = None) -> None:
@@ -55,12 +55,12 @@ class MetricAverageCallback(keras.callbacks.Callback):
             hooks.edit_logs_of_evaluate(self.model, self._of_evaluate)
 
     def _of_evaluate(self, logs: dict[str, Any]) -> dict[str, Any]:
-        return {**logs, **self._combined(logs, {"": scores.Snapshot.of(self.model)})}
+        return {**logs, **self._combined(logs, {"": scores.MetricsSnapshot.of(self.model)})}
 
     def on_test_end(self, logs: Any = None) -> None:
         # No collective yet: some ranks may have no validation data.
         if self.params is self._params_of_epoch:
-            self._snapshots["val_"] = scores.Snapshot.of(self.model)
+            self._snapshots["val_"] = scores.MetricsSnapshot.of(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._params_of_epoch = _NO_EPOCH
@@ -68,7 +68,7 @@ class MetricAverageCallback(keras.callbacks.Callback):
             logs = {} if logs is None else logs
             logs.update(self._combined(logs, self._snapshots))
 
-    def _combined(self, logs: dict[str, Any], snapshots: dict[str, scores.Snapshot]) -> Any:
+    def _combined(self, logs: dict[str, Any], snapshots: dict[str, scores.MetricsSnapshot]) -> Any:
         with devices.on(self.device):
             return scores.combined(self.model, logs, snapshots, self._team)
 

@@ -94,16 +94,16 @@ def _is_shared_with_earlier_rank(path: str, ranks: list[int], team: Team) -> boo
 def has_settable_rate(optimizer: keras.Optimizer) -> bool:
     """False if a schedule or a function gives its learning rate."""
     return not any(
-        callable(m._learning_rate)
+        callable(m._learning_rate)  # noqa: SLF001
         for m in keras_optimizers.members(keras_optimizers.innermost(optimizer))
     )
 
 
 def restored_epoch(model: keras.Model) -> int | None:
     """Where `BackupAndRestore` has `fit` begin."""
-    epoch: int | None = model._initial_epoch
+    epoch: int | None = model._initial_epoch  # noqa: SLF001
     return epoch
 
 
 def set_restored_epoch(model: keras.Model, epoch: int) -> None:
-    model._initial_epoch = epoch
+    model._initial_epoch = epoch  # noqa: SLF001

@@ -12,7 +12,7 @@ from tf_mixed.fit.runner import Client
 from tf_mixed.horovod import vote
 
 
-class UpdateBatchStateCallback(keras.callbacks.Callback):
+class UpdateBatchStateCallback(hooks.HookedCallback):
     """Counts this epoch's finished batches in `state.batch`.
 
     A `fit` that follows a change of ranks passes over that many batches of its first epoch.
@@ -56,7 +56,7 @@ class UpdateEpochStateCallback(keras.callbacks.Callback):
         self.state.epoch = self._before + 1
 
 
-class CommitStateCallback(keras.callbacks.Callback):
+class CommitStateCallback(hooks.HookedCallback):
     """Commits `state` after every `batches_per_commit` batches, and after every epoch."""
 
     def __init__(self, state: Any, batches_per_commit: int = 1) -> None:

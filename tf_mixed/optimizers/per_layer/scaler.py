@@ -9,9 +9,9 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import floats
-from tf_mixed.autocasting import marking
-from tf_mixed.autocasting.delayed import tracking
 from tf_mixed.compat import keras_optimizers, tf_tapes, tf_xla
+from tf_mixed.graph import self_scaled
+from tf_mixed.optimizers import self_scaling
 from tf_mixed.optimizers.gradients import Gradient, Gradients, values_of, with_values
 from tf_mixed.optimizers.groups import LocalVariable
 from tf_mixed.optimizers.outer_rule import OuterRule
@@ -24,8 +24,8 @@ from tf_mixed.optimizers.per_layer.rules.layers import (
     SiteReport,
     Verdict,
 )
-from tf_mixed.optimizers.scaler import NAN_LOSS, NewVariable, Observation, Scaler
-from tf_mixed.optimizers.update import Outcome
+from tf_mixed.optimizers.scaler import NAN_LOSS, LossObservation, NewVariable, Scaler
+from tf_mixed.optimizers.update import UpdateOutcome
 
 if TYPE_CHECKING:
     from tf_mixed.optimizers.adaptive import AdaptiveSettings
@@ -87,8 +87,8 @@ class PerLayerScaler(Scaler):
         if (graph := self._graph_to_rewrite(tensors, sources)) is None:
             return gradients
         found = trace.trace(graph, tensors, as_is)
-        if not linearity.computes_in_float16([node.op for node in found.body.nodes]):
-            if marking.any_under_autocast(sources):
+        if not self_scaled.computes_in_float16([node.op for node in found.body.nodes]):
+            if self_scaling.owns_any(sources):
                 self._warn_of_clips(found)
             return gradients
         self._warn_of_side_effects(found)
@@ -119,22 +119,24 @@ class PerLayerScaler(Scaler):
             gradients[i] = Gradient(with_values(raw[i], tensor), factor)
         return gradients
 
-    def take_observation(self) -> PerLayerObservation | Observation:
+    def take_observation(self, is_judged: bool) -> PerLayerObservation | LossObservation:
         """A step of `fit` under `autocast` has no site, and is spared the layers' kernels."""
-        outer: Observation = super().take_observation()
-        self._has_no_sites = tracking.current() is not None and not self._fed_columns
+        outer: LossObservation = super().take_observation(is_judged)
+        self._has_no_sites = is_judged and not self._fed_columns
         if self._has_no_sites:
             return outer
         table = tf.concat([part.observed.read_and_reset() for part in self._parts], axis=1)
         return PerLayerObservation(outer.loss, LayerObservation.from_table(table))
 
-    def allows(self, observation: PerLayerObservation | Observation) -> tf.Tensor | bool:
-        if isinstance(observation, Observation):
+    def allows(self, observation: PerLayerObservation | LossObservation) -> tf.Tensor | bool:
+        if isinstance(observation, LossObservation):
             return True
         return ~self._verdict(observation.of_sites()).may_have_underflowed
 
-    def update(self, observation: PerLayerObservation | Observation, outcome: Outcome) -> None:
-        if isinstance(observation, Observation):
+    def update(
+        self, observation: PerLayerObservation | LossObservation, outcome: UpdateOutcome
+    ) -> None:
+        if isinstance(observation, LossObservation):
             super().update(observation, outcome)
             return
         layers, rule = observation.of_sites(), self.settings.layer_rule()
@@ -220,7 +222,7 @@ class PerLayerScaler(Scaler):
             return None  # an outer tape will differentiate these gradients, and knows only them
         else:
             return graph
-        if self.has_scaled_a_loss and tensors and not marking.any_under_autocast(sources):
+        if self.has_scaled_a_loss and tensors and not self_scaling.owns_any(sources):
             self.warn_once(f"One scale serves all layers, because {why}.")
         return None
 
@@ -247,7 +249,7 @@ class PerLayerScaler(Scaler):
         """A float32 script's clip is right under `autocast`, but not under a loss scale."""
         ops = (node.op for node in plan.unknown_nodes(found.body))
         clips = [
-            op for op in ops if op.type in linearity.CLIPS and not linearity.is_self_scaled(op)
+            op for op in ops if op.type in linearity.CLIPS and not self_scaled.is_self_scaled(op)
         ]
         if clips and self.outer_rule().max_scale != 1:
             self.warn_once(

@@ -18,7 +18,12 @@ from tf_mixed.optimizers.per_layer.backward import blocks, casts, linearity, obs
 from tf_mixed.optimizers.per_layer.backward.linearity import Kind
 from tf_mixed.optimizers.per_layer.backward.plan import Plan, Site
 from tf_mixed.optimizers.per_layer.backward.trace import Node, Role, Value
-from tf_mixed.optimizers.per_layer.rules.layers import Chooser, LayerObservation, Product, SiteView
+from tf_mixed.optimizers.per_layer.rules.layers import (
+    Chooser,
+    LayerObservation,
+    OtherOperand,
+    SiteView,
+)
 
 # Ops that multiply a gradient by a derivative, and those by which the tape computes derivatives.
 _FACTORS = frozenset({"DivNoNan", "Mul", "MulNoNan", "RealDiv"})
@@ -107,7 +112,7 @@ class _Emitter:
         if value in self.plan.measured_outputs:
             self.log.end(self.plan.measured_outputs[value], self._wide(value))
 
-    def _site(self, site: Site, value: Value, product: Product | None = None) -> Scaled:
+    def _site(self, site: Site, value: Value, product: OtherOperand | None = None) -> Scaled:
         wide, hint = self._wide(value), self.current(value).hint
         feeds = self.plan.feeders.get(site.column) == site.number
         choice = self.chooser.choose(
@@ -132,7 +137,7 @@ class _Emitter:
         if node in self.plan.site_before:
             call = dataclasses.replace(Call.of(node.op), inputs=inputs)
             (other,) = set(call.positions) - {position}
-            product = Product(inputs[other], axes.terms_when_run(call))
+            product = OtherOperand(inputs[other], axes.terms_when_run(call))
             gradient = self._site(self.plan.site_before[node], node.inputs[position], product)
             inputs[position] = gradient.tensor
         return [gradient._replace(tensor=tensor) for tensor in self._copy(node, inputs)]

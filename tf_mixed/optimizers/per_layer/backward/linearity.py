@@ -13,7 +13,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_mixed.compat import tf_graphs
-from tf_mixed.graph import op_types, walk
+from tf_mixed.graph import op_types, self_scaled, walk
 from tf_mixed.graph.op_types import with_value
 
 
@@ -51,9 +51,6 @@ BILINEAR = {**op_types.PRODUCTS, **with_value((0, 1), "Mul MulNoNan")}
 VARIADIC = frozenset({"AddN", "ConcatV2", "DynamicStitch", "Pack"})
 # Gradients reach these in float32, where all ranks have the same scale.
 _COLLECTIVES = with_value((0,), "HorovodAllreduce")
-# The name scope of `autocast`'s products, which scale their own gradients.
-SELF_SCALED = "tf_mixed_product"
-AS_BITS = "tf_mixed_bits"  # the name scope of integer ops whose results still are a gradient
 # Of a gradient, these are certainly not linear. Clips are made of them.
 CLIPS = frozenset({"ClipByValue", "Maximum", "Minimum", "Sign", "Tanh"})
 
@@ -87,18 +84,6 @@ def read(op: tf.Operation, inputs: Sequence[Kind]) -> Reading:
             _outputs(op, Kind.GRADIENT), tuple(i for i in positions if inputs[i] is not Kind.ZERO)
         )
     return Reading(_outputs(op, Kind.GRADIENT), None)
-
-
-def computes_in_float16(ops: Sequence[tf.Operation]) -> bool:
-    """Whether they need a loss scale. The products of `autocast` do not."""
-    narrow = [op for op in walk.nested_ops(ops) if any(t.dtype == tf.float16 for t in op.outputs)]
-    others = [op for op in narrow if not is_self_scaled(op)]
-    # Loops and calls hand those products' operands around, but never cast them.
-    return any(op.type == "Cast" for op in others) if len(others) < len(narrow) else bool(narrow)
-
-
-def is_self_scaled(op: tf.Operation) -> bool:
-    return SELF_SCALED in op.name
 
 
 def can_be_copied(op: tf.Operation) -> bool:
@@ -135,5 +120,5 @@ def _keeps_digits(op: tf.Operation, positions: Sequence[int]) -> bool:
 
 
 def _outputs(op: tf.Operation, kind: Kind) -> list[Kind]:
-    holds_bits = AS_BITS in op.name
+    holds_bits = self_scaled.AS_BITS in op.name
     return [kind if holds_bits or _can_hold_gradient(t) else Kind.PLAIN for t in op.outputs]

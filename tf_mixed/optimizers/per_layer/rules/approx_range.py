@@ -15,7 +15,7 @@ from tf_mixed.optimizers.per_layer.rules.layers import (
     Choice,
     LayerObservation,
     LayerState,
-    Product,
+    OtherOperand,
     SiteView,
     Verdict,
     as_scale,
@@ -48,7 +48,7 @@ class ApproxRange:
     scales_before_products = True
 
     def factor(
-        self, gradient: tf.Tensor, accumulated: tf.Tensor, product: Product | None
+        self, gradient: tf.Tensor, accumulated: tf.Tensor, product: OtherOperand | None
     ) -> tf.Tensor:
         """The factor b for a gradient that has the scale a, before rounding."""
         # Use float64: the squares of a small float32 gradient underflow.
@@ -75,7 +75,7 @@ class ApproxRange:
         return tf.exp(math.log(SMALLEST) - mean - deviation * quantile)
 
     def _wanted_at_product(
-        self, gradient: tf.Tensor, product: Product
+        self, gradient: tf.Tensor, product: OtherOperand
     ) -> tuple[tf.Tensor, tf.Tensor]:
         weights, terms = tf.cast(product.weights, tf.float64), tf.cast(product.terms, tf.float64)
         power = tf.reduce_mean(tf.square(gradient)) * tf.reduce_mean(tf.square(weights))
@@ -92,8 +92,8 @@ class ApproxRange:
 
     def chooser(
         self, state: LayerState, outer_scale: tf.Tensor, refresh: tf.Tensor | None
-    ) -> _Chooser:
-        return _Chooser(self, state.scale / outer_scale, refresh)
+    ) -> _ApproxRangeChooser:
+        return _ApproxRangeChooser(self, state.scale / outer_scale, refresh)
 
     def verdict(self, state: LayerState, observed: LayerObservation, outer: OuterState) -> Verdict:
         return Verdict(tf.constant(False), tf.constant(False))
@@ -105,7 +105,7 @@ class ApproxRange:
 
 
 @dataclass(frozen=True)
-class _Chooser:
+class _ApproxRangeChooser:
     """Its hint is the accumulated scale."""
 
     rule: ApproxRange

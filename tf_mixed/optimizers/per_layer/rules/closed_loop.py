@@ -58,8 +58,8 @@ class ClosedLoop:
 
     def chooser(
         self, state: LayerState, outer_scale: tf.Tensor, refresh: tf.Tensor | None
-    ) -> _Chooser:
-        return _Chooser(state, outer_scale)
+    ) -> _ClosedLoopChooser:
+        return _ClosedLoopChooser(state, outer_scale)
 
     def verdict(self, state: LayerState, observed: LayerObservation, outer: OuterState) -> Verdict:
         sites, floor = observed.sites, state.floor
@@ -124,7 +124,7 @@ def _single_scale(observed: LayerObservation, outer: OuterState) -> tf.Tensor:
     return outer.dynamic_scale * as_scale(tf.minimum(headroom, 1.0))
 
 
-class _Chooser:
+class _ClosedLoopChooser:
     """Its hint is the peak of the gradient at the last site."""
 
     def __init__(self, state: LayerState, outer_scale: tf.Tensor) -> None:

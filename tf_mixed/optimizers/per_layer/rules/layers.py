@@ -66,7 +66,7 @@ class LayerObservation(NamedTuple):
         return cls(SiteReport(*sites), inverse_fed_scale)
 
 
-class Product(NamedTuple):
+class OtherOperand(NamedTuple):
     """The other operand of a matrix product or convolution."""
 
     weights: tf.Tensor
@@ -79,7 +79,7 @@ class SiteView(NamedTuple):
     gradient: tf.Tensor  # in float32, at the outer scale
     hint: tf.Tensor | None  # what the rule handed on from the sites before
     column: int
-    product: Product | None  # if the site serves one product alone
+    product: OtherOperand | None  # if the site serves one product alone
     follows_cast: bool
     feeds_variable: bool
 

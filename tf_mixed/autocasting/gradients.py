@@ -18,9 +18,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
-from tensorflow.python.saved_model import save
 
-from tf_mixed.compat import tf_tapes
+from tf_mixed.compat import patches, tf_tapes
 
 Gradients = Sequence[tf.Tensor | None]
 # From settings, inputs and the upstream gradient to the gradients of the first inputs, or of all.
@@ -37,16 +36,19 @@ class Rule(NamedTuple):
 
 
 _RULES: dict[str, Rule] = {}
+_ANNOTATION = "_tf_mixed"  # the attribute of an op
 _LOST_GRADIENT = (
     "TensorFlow has dropped the gradient of a float16 product of tf_mixed's `autocast`. If the "
-    "model was loaded from an export, `import tf_mixed` first. Otherwise, turn `autocast` off "
-    'for this derivative, with `dtype="float32"`.'
+    "model was loaded from an export, call `tf_mixed.autocast` on any layer first. Otherwise, turn "
+    '`autocast` off for this derivative, with `dtype="float32"`.'
 )
 
 
-def register(rule: Rule) -> Rule:
-    _RULES[rule.name] = rule
-    return rule
+def install(*rules: Rule) -> None:
+    """Has TensorFlow differentiate and export their results by these rules."""
+    _RULES.update({rule.name: rule for rule in rules})
+    patches.install(patches.GRADIENT_LOOKUP, _with_our_gradients)
+    patches.install(patches.EXPORTED_OPS, _with_exported_gradients)
 
 
 def attach(
@@ -59,7 +61,7 @@ def attach(
     """`result`, whose gradient is now `rule.backward(settings, [*inputs, *saved], upstream)`.
 
     Args:
-        rule: A registered one. If TensorFlow drops it, `result` keeps the gradient that it had.
+        rule: An installed one. If TensorFlow drops it, `result` keeps the gradient that it had.
         settings: In a graph, JSON must be able to hold them.
         result: In eager execution, no tape may have recorded it.
         inputs: What the gradient flows to.
@@ -68,11 +70,11 @@ def attach(
     if not tf.executing_eagerly():
         with tf_tapes.not_recorded():
             saved = list(map(tf.stop_gradient, saved))
-            annotation = json.dumps([rule.name, settings])
-            tensors = [result, *inputs, *saved]
-            result = annotated_identity(tensors, annotation, rule.portable is not None)
+            result = tf.identity_n([result, *inputs, *saved])[0]
+            _annotate(result.op, rule, settings)
     backward = functools.partial(_run, rule.backward, settings, [*inputs, *saved])
-    record_on_tapes(result, inputs, lambda upstream: backward(upstream)[: len(inputs)])
+    # All open tapes record one op. An accumulator derives the forward mode from its gradient.
+    record.record_operation("TfMixed", [result], list(inputs), lambda g: backward(g)[: len(inputs)])
     return result
 
 
@@ -92,6 +94,19 @@ def settings_of(op: tf.Operation, rule: Rule) -> Any:
     """None unless `attach` made `op` for `rule`. Its inputs are `[result, *inputs, *saved]`."""
     found, settings = _read(op)
     return settings if found is rule else None
+
+
+def _annotate(op: tf.Operation, rule: Rule, settings: Any) -> None:
+    attributes = {_ANNOTATION: json.dumps([rule.name, settings])}
+    if rule.portable is not None:  # a SavedModel holds the gradient under this name
+        attributes["_gradient_op_type"] = f"TfMixedGradient-{uuid.uuid4().hex}"
+    for key, value in attributes.items():
+        op._set_attr(key, tf.compat.v1.AttrValue(s=value.encode()))  # noqa: SLF001
+
+
+def annotation_of(op: tf.Operation) -> str:
+    attributes = op.node_def.attr if op.type == "IdentityN" else {}
+    return str(attributes[_ANNOTATION].s.decode()) if _ANNOTATION in attributes else ""
 
 
 def _read(op: tf.Operation) -> tuple[Rule | None, Any]:
@@ -118,62 +133,25 @@ def _gradient_function(op: tf.Operation, is_portable: bool) -> Callable[..., Gra
     return gradient
 
 
-override_gradients(functools.partial(_gradient_function, is_portable=False))
-export_gradients(functools.partial(_gradient_function, is_portable=True))
+def _with_our_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda op: _gradient_function(op, is_portable=False) or original(op)
 
 
-def record_on_tapes(
-    result: tf.Tensor, inputs: Sequence[tf.Tensor], backward: Callable[[Any], Sequence[Any]]
-) -> None:
-    """Records one op on all open tapes. An accumulator derives the forward mode from `backward`."""
-    record.record_operation("TfMixed", [result], list(inputs), backward)
+def _with_exported_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
+    """TensorFlow looks a gradient up by its name, so each is registered while its op is saved."""
+    registry = ops._gradient_registry  # noqa: SLF001
 
-
-_ANNOTATION = "_tf_mixed"
-GradientChooser = Callable[[tf.Operation], Callable[..., Any] | None]
-
-
-def annotated_identity(tensors: Sequence[tf.Tensor], text: str, is_exported: bool) -> tf.Tensor:
-    """The first tensor, from an `IdentityN` of all that holds `text` for `annotation_of`.
-
-    If `is_exported`, the op also gets a name under which `export_gradients` saves its gradient.
-    """
-    result = tf.identity_n(list(tensors))[0]
-    names = {"_gradient_op_type": f"TfMixedGradient-{uuid.uuid4().hex}"} if is_exported else {}
-    for key, value in {_ANNOTATION: text, **names}.items():
-        result.op._set_attr(key, tf.compat.v1.AttrValue(s=value.encode()))
-    return result
-
-
-def annotation_of(op: tf.Operation) -> str:
-    attributes = op.node_def.attr if op.type == "IdentityN" else {}
-    return str(attributes[_ANNOTATION].s.decode()) if _ANNOTATION in attributes else ""
-
-
-def override_gradients(choose: GradientChooser) -> None:
-    """Has `choose(op)` differentiate each op of a graph for which it is not None."""
-    original = ops.get_gradient_function
-    ops.get_gradient_function = lambda op: choose(op) or original(op)
-
-
-def export_gradients(choose: GradientChooser) -> None:
-    """Has a SavedModel hold `choose(op)` for each op of `annotated_identity` that is exported.
-
-    TensorFlow looks a gradient up by its name, so each is registered while its op is saved.
-    """
-    original, registry = save._iterate_op_types, ops._gradient_registry
-
-    def with_gradients(function: Any) -> Iterator[tuple[bytes, tf.Operation]]:
+    def op_types(function: Any) -> Iterator[tuple[bytes, tf.Operation]]:
         for name, op in original(function):
             with contextlib.ExitStack() as stack:
-                if gradient := choose(op):
+                if gradient := _gradient_function(op, is_portable=True):
                     key = name.decode()
                     # Loading an export registers the saved gradient, which cannot always be saved
                     # again: it may hold tensors of another graph.
-                    if loaded := registry._registry.pop(key, None):
-                        stack.callback(registry._registry.update, {key: loaded})
+                    if loaded := registry._registry.pop(key, None):  # noqa: SLF001
+                        stack.callback(registry._registry.update, {key: loaded})  # noqa: SLF001
                     registry.register(tf.autograph.experimental.do_not_convert(gradient), key)
-                    stack.callback(registry._registry.pop, key)
+                    stack.callback(registry._registry.pop, key)  # noqa: SLF001
                 yield name, op
 
-    save._iterate_op_types = with_gradients
+    return op_types

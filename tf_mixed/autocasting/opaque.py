@@ -1,0 +1,93 @@
+"""Finds a model's fused and sparse products, which `autocast` cannot scale and never intercepts.
+
+Only the summary lists them. So they are read from a graph, which is traced when it is asked for.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import functools
+import re
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, final
+
+import keras
+import tensorflow as tf
+
+from tf_mixed import scopes
+from tf_mixed.compare import modes
+from tf_mixed.compat import keras_layers, tf_traces
+from tf_mixed.graph import walk
+from tf_mixed.graph.op_types import OPAQUE_PRODUCTS
+
+_SCOPE = "tf_mixed_layer_"  # and then the id of the layer
+_IS_TRACING = contextvars.ContextVar("traces_for_summary", default=False)
+
+Found = list[tuple[str, list[tf.Tensor]]]  # the op and the operands of each product
+
+
+def attributed_to(layer: keras.Layer) -> contextlib.AbstractContextManager[object]:
+    """Goes around the call of each layer."""
+    return tf.name_scope(f"{_SCOPE}{id(layer)}") if _IS_TRACING.get() else contextlib.nullcontext()
+
+
+@final
+class ModelCall:
+    """What it takes to trace one call of a model again. It holds no tensor of that call."""
+
+    def __init__(self, model: keras.Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._model = weakref.ref(model)
+        self._arguments = keras.tree.map_structure(_spec_if_tensor, (args, kwargs))
+
+    def products(self) -> dict[int, Found]:
+        """By the id of their layer."""
+        found = collections.defaultdict[int, Found](list)
+        if (model := self._model()) is not None:
+            specs = [x for x in keras.tree.flatten(self._arguments) if isinstance(x, tf.TypeSpec)]
+            with _without_effects(model), modes.suspended(), tf_traces.traced_as(_SCOPE):
+                function = tf.function(functools.partial(self._call, model))
+                _collect(function.get_concrete_function(specs).graph, id(model), found)
+        return found
+
+    def _call(self, model: keras.Layer, tensors: list[Any]) -> None:
+        remaining = iter(tensors)
+        args, kwargs = keras.tree.map_structure(
+            lambda x: next(remaining) if isinstance(x, tf.TypeSpec) else x, self._arguments
+        )
+        getattr(model, keras_layers.method_that_runs(model))(*args, **kwargs)
+
+
+def _spec_if_tensor(value: Any) -> Any:
+    is_tensor = isinstance(value, tf.Tensor | tf.SparseTensor | tf.RaggedTensor)
+    return tf.type_spec_from_value(value) if is_tensor else value
+
+
+@contextlib.contextmanager
+def _without_effects(model: keras.Layer) -> Iterator[None]:
+    """A trace would empty the layers' losses, and leave its tensors in their attributes."""
+    with contextlib.ExitStack() as stack:
+        for layer in keras_layers.all_layers(model):
+            tensors = {name: x for name, x in vars(layer).items() if x is None or tf.is_tensor(x)}
+            stack.callback(_restore, vars(layer), tensors)
+            stack.enter_context(scopes.shadowed(layer, "_losses", []))
+            stack.enter_context(scopes.shadowed(layer, "_loss_ids", set()))
+        stack.enter_context(keras.StatelessScope(collect_losses=True))
+        stack.enter_context(scopes.assigned(_IS_TRACING, True))
+        yield
+
+
+def _restore(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    attributes.update({k: x for k, x in before.items() if tf.is_symbolic_tensor(attributes.get(k))})
+
+
+def _collect(graph: tf.Graph, owner: int, found: dict[int, Found]) -> None:
+    for op in graph.get_operations():
+        layer = int([owner, *re.findall(rf"{_SCOPE}(\d+)", op.name)][-1])
+        if op.type in OPAQUE_PRODUCTS and "gradient_tape" not in op.name:
+            inputs = dict(zip((x.name for x in op.op_def.input_arg), op.inputs, strict=False))
+            found[layer].append((op.type, [inputs[name] for name in OPAQUE_PRODUCTS[op.type]]))
+        for body in walk.bodies(op):
+            _collect(body, layer, found)

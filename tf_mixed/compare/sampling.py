@@ -1,0 +1,52 @@
+"""Samples of tensors, and their errors against float32's."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from tf_mixed.compat import tf_tapes
+
+_FILLER = 1e4  # a value this large, and this far above the small ones, may be a mask
+NOT_FINITE = 1e3  # stands for the error of such a value
+
+
+def sample(tensor: tf.Tensor, most: int) -> np.ndarray:
+    """The same entries of every tensor of this size. Only those leave the device."""
+    with tf_tapes.not_recorded():
+        flat = tf.reshape(tensor, [-1])
+        values = (flat if len(flat) <= most else tf.gather(flat, places(len(flat), most))).numpy()
+    return np.asarray(values, "float64" if tensor.dtype.is_floating else None)
+
+
+@functools.lru_cache(256)
+def places(size: int, count: int) -> np.ndarray:
+    """Where a flat tensor is sampled."""
+    return np.arange(size) if size <= count else np.random.default_rng(0).integers(0, size, count)
+
+
+def error(found: np.ndarray, exact: np.ndarray, least: float = 0.0) -> float:
+    """The relative error where `exact` is finite, with a root mean square of at `least` that.
+
+    For whole numbers it is the share that differs, less one: a near tie may go either way.
+    """
+    if found.shape != exact.shape:
+        return 1.0
+    if exact.dtype.kind != "f":
+        return max(int(np.count_nonzero(found != exact)) - 1, 0) / max(exact.size, 1)
+    found, exact = found[is_finite := np.isfinite(exact)], exact[is_finite]
+    if not np.isfinite(found).all():
+        return NOT_FINITE
+    if not (sizes := np.abs(exact)).any():
+        return 0.0
+    # A filler such as -1e9 would hide the error in all the real values.
+    is_real = sizes < _FILLER * max(float(np.percentile(sizes[sizes > 0], 10)), 1)
+    pairs = ((found, exact), (found[is_real], exact[is_real]))
+    return min(NOT_FINITE, max(rms(f - e) / max(rms(e), least) for f, e in pairs))
+
+
+def rms(values: np.ndarray) -> float:
+    return math.sqrt(np.mean(np.square(values))) if values.size else 0.0
