@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import keras.src.ops
 import tensorflow as tf
 
 from tf_mixed import floats, world

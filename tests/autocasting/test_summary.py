@@ -1,8 +1,10 @@
 """`autocast_summary` lists the products that the traced graph has."""
 
 import collections
+import gc
 import re
 import tempfile
+import weakref
 
 import keras
 import pytest
@@ -182,15 +184,34 @@ def test_training_and_predicting_count_each_product_once():
 
 def test_asking_for_it_leaves_the_model_s_losses_and_tensors_alone():
     def noting(self, x):
-        self.latest = self.part(x)
+        self.latest, self.calls = self.part(x), self.calls + 1
+        self.seen.append(self.latest)
         self.add_loss(tf.reduce_sum(self.latest))
         return self.latest
 
-    model, x = chain(X, layer := Custom(noting, part=dense("part")))
+    model, x = chain(X, layer := Custom(noting, part=dense("part"), calls=0, seen=[]))
+    layer.seen = []
     tf_mixed.autocast(model)(x)
-    before = [layer.latest, *model.losses]
+    before = [layer.latest, layer.calls, *layer.seen, *model.losses]
     assert len(rows_of(model)) == 2
-    tools.assert_same([layer.latest, *model.losses], before)
+    tools.assert_same([layer.latest, layer.calls, *layer.seen, *model.losses], before)
+
+
+def test_a_cache_that_a_call_was_given_is_neither_kept_nor_written_again():
+    class Cache:
+        pass
+
+    class Caching(layers.Layer):
+        def call(self, x, cache):
+            cache.value = x @ KERNEL
+            return cache.value
+
+    y = (layer := tf_mixed.autocast(Caching()))(X, cache=(cache := Cache()))
+    assert len(rows_of(layer)) == 1 and cache.value is y
+    reference = weakref.ref(cache)
+    del cache
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_model_that_only_runs_eagerly_says_what_is_not_listed():

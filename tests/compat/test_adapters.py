@@ -22,7 +22,7 @@ from tf_mixed.autocasting.products import (
     stored_products,
 )
 from tf_mixed.autocasting.weights import adapters, quantized, widening
-from tf_mixed.compare import eager, objectives, probe
+from tf_mixed.compare import eager, probe
 from tf_mixed.compat import (
     keras_layers,
     keras_models,
@@ -382,7 +382,7 @@ def test_a_train_step_of_one_s_own():
         def train_step(self, data):
             return super().train_step(data)
 
-    assert objectives.has_own_train_step(Own()) and not objectives.has_own_train_step(
+    assert keras_models.has_own_train_step(Own()) and not keras_models.has_own_train_step(
         keras.Sequential()
     )
 

@@ -141,21 +141,21 @@ def test_a_model_trains_whatever_attributes_it_has():
     assert model.optimizer.iterations == len(X)
 
 
-class Doubling(keras.callbacks.Callback):
+class Doubling(hooks.HookedCallback):
     def on_test_begin(self, logs=None):
         hooks.edit_logs_of_evaluate(self.model, lambda logs: {"loss": 2 * logs["loss"]})
 
 
 @pytest.mark.parametrize("following", ["evaluate", "fit"])
 def test_an_edit_of_the_logs_ends_with_its_evaluate_even_if_that_raises(following):
-    model = compiled(run_eagerly=True)
+    model, doubling = compiled(run_eagerly=True), Doubling()
     model.optimizer.learning_rate = 0.0
     plain, attributes = model.evaluate(X, X, verbose=0), set(vars(model))
-    assert model.evaluate(X, X, verbose=0, callbacks=[Doubling()]) == 2 * plain
+    assert model.evaluate(X, X, verbose=0, callbacks=[doubling]) == 2 * plain
     assert set(vars(model)) == attributes
     failing = keras.callbacks.LambdaCallback()
     failing.on_test_batch_end = lambda batch, logs: 1 / 0
     with pytest.raises(ZeroDivisionError):
-        model.evaluate(X, X, verbose=0, callbacks=[Doubling(), failing])
+        model.evaluate(X, X, verbose=0, callbacks=[doubling, failing])
     result = getattr(model, following)(X, X, verbose=0)
     assert (result.history["loss"][0] if following == "fit" else result) == pytest.approx(plain)

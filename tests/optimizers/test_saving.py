@@ -197,9 +197,16 @@ def test_dropout_resumes_exactly_by_the_manual_s_recipe_alone(tmp_path):
 X = models.normal(8, 4)
 
 
-def unbuilt(inner, wrap=tools.Adaptive):
+class OwnStep(keras.Sequential):
+    """Only the first step shows which variables it trains, so a state stays pending until then."""
+
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+def unbuilt(inner, wrap=tools.Adaptive, kind=keras.Sequential):
     keras.utils.set_random_seed(0)
-    model = keras.Sequential([keras.Input((4,)), layers.Dense(4, name="dense")], name="net")
+    model = kind([keras.Input((4,)), layers.Dense(4, name="dense")], name="net")
     model.compile(wrap(inner), "mse", jit_compile=False)
     return model
 
@@ -239,9 +246,10 @@ def scheduler(function):
         (scheduler(lambda epoch, rate: rate * 1e-4), "weights"),
     ],
 )
-def test_what_is_set_between_a_load_and_the_first_step_holds(fast_run, change, form):
+@pytest.mark.parametrize("kind", [keras.Sequential, OwnStep])
+def test_what_is_set_between_a_load_and_the_first_step_holds(fast_run, change, form, kind):
     def resumed(is_built):
-        model = unbuilt(Adam(1e-5))
+        model = unbuilt(Adam(1e-5), kind=kind)
         if is_built:
             model.optimizer.build(model.trainable_variables)
         if form == "weights":
@@ -268,7 +276,7 @@ def test_a_pending_state_is_saved_with_what_was_set_since(fast_run):
 
 
 @pytest.mark.xdist_group("pending")
-@pytest.mark.parametrize(("rate", "expected"), [(None, 0.5), (0.25, 0.25)])
+@pytest.mark.parametrize(("rate", "expected"), [(None, 0.5), (0.25, 0.25), (0.1, 0.1)])
 def test_a_pending_state_that_does_not_fit_leaves_only_what_was_set(fast_run, rate, expected):
     (model := unbuilt(Adam(0.5, use_ema=True))).load_weights(fast_run / "a.weights.h5")
     if rate:
@@ -277,6 +285,15 @@ def test_a_pending_state_that_does_not_fit_leaves_only_what_was_set(fast_run, ra
         model.optimizer.build(model.trainable_variables)
     (fresh := tools.Adaptive(Adam(expected, use_ema=True))).build(model.trainable_variables)
     tools.assert_same(tools.values(model.optimizer.variables), tools.values(fresh.variables))
+
+
+@pytest.mark.xdist_group("pending")
+def test_a_scheduler_does_not_start_from_the_rate_of_a_state_that_does_not_fit(fast_run):
+    (model := unbuilt(Adam(1e-5))).load_weights(fast_run / "a.weights.h5")
+    model.layers[0].bias.trainable = False
+    with pytest.warns(UserWarning, match="None of it was loaded"):
+        model.fit(X, X, verbose=0, callbacks=scheduler(lambda epoch, rate: rate / 2)(None))
+    assert float(model.optimizer.learning_rate) == pytest.approx(5e-6)
 
 
 def test_each_member_of_a_multi_optimizer_keeps_its_own_pending_rate(tmp_path):

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, final
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_mixed import scopes
@@ -25,6 +26,9 @@ from tf_mixed.graph.op_types import OPAQUE_PRODUCTS
 
 _SCOPE = "tf_mixed_layer_"  # and then the id of the layer
 _IS_TRACING = contextvars.ContextVar("traces_for_summary", default=False)
+_PLAIN = (int, float, str, type(None), np.ndarray, np.generic, keras.Variable, tf.Variable)
+_OBJECT = object()  # stands for any other argument, such as a cache that a second call would change
+_CONTAINERS = (list, dict, set)
 
 Found = list[tuple[str, list[tf.Tensor]]]  # the op and the operands of each product
 
@@ -40,13 +44,16 @@ class ModelCall:
 
     def __init__(self, model: keras.Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._model = weakref.ref(model)
-        self._arguments = keras.tree.map_structure(_spec_if_tensor, (args, kwargs))
+        self._arguments = keras.tree.map_structure(_description, (args, kwargs))
 
     def products(self) -> dict[int, Found]:
         """By the id of their layer."""
         found = collections.defaultdict[int, Found](list)
         if (model := self._model()) is not None:
-            specs = [x for x in keras.tree.flatten(self._arguments) if isinstance(x, tf.TypeSpec)]
+            arguments = keras.tree.flatten(self._arguments)
+            if any(x is _OBJECT for x in arguments):
+                raise TypeError("An argument is neither a tensor nor a plain value.")
+            specs = [x for x in arguments if isinstance(x, tf.TypeSpec)]
             with _without_effects(model), modes.suspended(), tf_traces.traced_as(_SCOPE):
                 function = tf.function(functools.partial(self._call, model))
                 _collect(function.get_concrete_function(specs).graph, id(model), found)
@@ -60,27 +67,27 @@ class ModelCall:
         getattr(model, keras_layers.method_that_runs(model))(*args, **kwargs)
 
 
-def _spec_if_tensor(value: Any) -> Any:
-    is_tensor = isinstance(value, tf.Tensor | tf.SparseTensor | tf.RaggedTensor)
-    return tf.type_spec_from_value(value) if is_tensor else value
+def _description(value: Any) -> Any:
+    if isinstance(value, tf.Tensor | tf.SparseTensor | tf.RaggedTensor):
+        return tf.type_spec_from_value(value)
+    return value if isinstance(value, _PLAIN) else _OBJECT
 
 
 @contextlib.contextmanager
 def _without_effects(model: keras.Layer) -> Iterator[None]:
-    """A trace would empty the layers' losses, and leave its tensors in their attributes."""
-    with contextlib.ExitStack() as stack:
-        for layer in keras_layers.all_layers(model):
-            tensors = {name: x for name, x in vars(layer).items() if x is None or tf.is_tensor(x)}
-            stack.callback(_restore, vars(layer), tensors)
-            stack.enter_context(scopes.shadowed(layer, "_losses", []))
-            stack.enter_context(scopes.shadowed(layer, "_loss_ids", set()))
-        stack.enter_context(keras.StatelessScope(collect_losses=True))
-        stack.enter_context(scopes.assigned(_IS_TRACING, True))
-        yield
-
-
-def _restore(attributes: dict[str, Any], before: dict[str, Any]) -> None:
-    attributes.update({k: x for k, x in before.items() if tf.is_symbolic_tensor(attributes.get(k))})
+    """The trace gets copies of the layers' attributes, such as their losses, to change."""
+    layers = [layer for layer in keras_layers.all_layers(model) if layer.built]
+    before = [(vars(layer), dict(vars(layer))) for layer in layers]
+    try:
+        for attributes, own in before:
+            attributes.update({k: x.copy() for k, x in own.items() if isinstance(x, _CONTAINERS)})
+        with keras.StatelessScope(collect_losses=True), scopes.assigned(_IS_TRACING, True):
+            yield
+    finally:
+        for attributes, own in before:
+            attributes.update(own)
+            for name in attributes.keys() - own.keys():
+                del attributes[name]
 
 
 def _collect(graph: tf.Graph, owner: int, found: dict[int, Found]) -> None:

@@ -84,7 +84,7 @@ def of(model: keras.Layer, marks: Mapping[keras.Layer, tuple[LayerSetting, Produ
         try:
             found |= call.products()
         except Exception as error:  # a model that ran eagerly need not run as a graph
-            cause = f"the model cannot be traced ({type(error).__name__})"
+            cause = f"its call cannot be traced again ({type(error).__name__})"
             remark = f" Fused and sparse products are not listed, because {cause}."
     rows = []
     for layer, path in layer_names.paths_with_model(model).items():

@@ -6,7 +6,6 @@ import collections
 from collections.abc import Iterable
 
 import keras
-import keras.src.ops
 
 from tf_mixed.compat import keras_layers
 from tf_mixed.errors import UserError

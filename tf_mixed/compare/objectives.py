@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
-import keras.src.ops
 import numpy as np
 import tensorflow as tf
 
@@ -115,7 +114,7 @@ def through_call(model: keras.Model, loss: Loss | None, training: bool = True) -
 
 def of_training(model: keras.Model) -> Objective:
     """What `fit` would minimize."""
-    if has_own_train_step(model):
+    if keras_models.has_own_train_step(model):
         return through_train_step(model)
     return through_call(model, own_loss(model))
 
@@ -201,7 +200,3 @@ def gradients(
             if found is not None:
                 sums[id(source)] = tf.add(sums[id(source)], found) if id(source) in sums else found
     return [sums.get(id(w)) for w in weights], [sums.get(id(t)) for t in tensors]
-
-
-def has_own_train_step(model: keras.Model) -> bool:
-    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step

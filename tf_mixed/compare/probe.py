@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
-import keras.src.ops
 import numpy as np
 import tensorflow as tf
 
@@ -77,14 +76,10 @@ def set_policy(layer: keras.Layer, policy: str) -> None:
     """Makes `layer` what it would be, had it been built under `policy`."""
     if layer.quantization_mode == "int8" and policy == "mixed_float16":  # Keras refuses that
         policy = "float32"
-    transactions.on_undo(_renew_statistics, layer)
     keras_layers.set_own_policy(layer, keras_layers.policy_like(layer, policy))
-    _renew_statistics(layer)
-
-
-def _renew_statistics(layer: keras.Layer) -> None:
-    """`Normalization` casts them once, and a variance over 65504 turns a feature into zeros."""
+    # It casts its statistics once, and a variance over 65504 then turns a feature into zeros.
     if isinstance(layer, keras.layers.Normalization) and layer.built:
+        transactions.on_undo(vars(layer).update, {"mean": layer.mean, "variance": layer.variance})
         with tf.init_scope():
             if layer.weights:
                 layer.finalize_state()

@@ -45,7 +45,12 @@ def error(found: np.ndarray, exact: np.ndarray, least: float = 0.0) -> float:
     # A filler such as -1e9 would hide the error in all the real values.
     is_real = sizes < _FILLER * max(float(np.percentile(sizes[sizes > 0], 10)), 1)
     pairs = ((found, exact), (found[is_real], exact[is_real]))
-    return min(NOT_FINITE, max(rms(f - e) / max(rms(e), least) for f, e in pairs))
+    return min(NOT_FINITE, max(relative_error(*pair, least) for pair in pairs))
+
+
+def relative_error(found: np.ndarray, exact: np.ndarray, least: float = 0.0) -> float:
+    """Of finite values. It is 0 where there is nothing to measure against."""
+    return rms(found - exact) / (max(rms(exact), least) or math.inf)
 
 
 def rms(values: np.ndarray) -> float:

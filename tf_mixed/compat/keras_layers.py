@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import keras
-import keras.src.ops
 from keras.src.backend.common import stateless_scope
 
 from tf_mixed import transactions

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import keras
-import keras.src.ops
 from tensorflow.python.trackable import data_structures
 
 
@@ -62,3 +61,7 @@ def replace_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
     """Changes a compiled model's optimizer, also in what `model.save` will write."""
     model.optimizer = model._compile_config.config["optimizer"] = optimizer
     model.train_function = None
+
+
+def has_own_train_step(model: keras.Model) -> bool:
+    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step

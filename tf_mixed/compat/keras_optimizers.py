@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import keras
-import keras.src.ops
 import tensorflow as tf
 
 

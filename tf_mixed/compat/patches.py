@@ -36,7 +36,8 @@ class Patch(NamedTuple):
 _TF = "tensorflow.python"
 _FUNCTIONS = f"{_TF}.eager.polymorphic_function"
 _CACHE = "tensorflow.core.function.polymorphism.function_cache.FunctionCache"
-FIT, MAKE_TRAIN_FUNCTION = "keras.Model.fit", "keras.Model.make_train_function"
+FIT, EVALUATE = "keras.Model.fit", "keras.Model.evaluate"
+MAKE_TRAIN_FUNCTION = "keras.Model.make_train_function"
 TRAIN_BEGIN = "keras.callbacks.CallbackList.on_train_begin"
 CACHE_LOOKUP, CACHE_ADD = f"{_CACHE}.lookup", f"{_CACHE}.add"
 TRACE_CONTEXT = f"{_FUNCTIONS}.function_context.make_function_context"
@@ -52,7 +53,7 @@ TAPE_GRADIENT = "tensorflow.GradientTape.gradient"
 
 TABLE = (
     Patch(
-        f"{FIT} {MAKE_TRAIN_FUNCTION} {TRAIN_BEGIN}",
+        f"{FIT} {EVALUATE} {MAKE_TRAIN_FUNCTION} {TRAIN_BEGIN}",
         Scope.PROCESS,
         "optimizers autocast horovod diagnose",
         "An optimizer or a layer is never shown the model that holds it, nor a callback its list.",
@@ -122,7 +123,7 @@ TABLE = (
         "A layer's products are diverted, or its tensors watched, while it runs.",
     ),
     Patch(
-        "train_function train_step _get_metrics_result_or_logs fit evaluate",
+        "train_function train_step _get_metrics_result_or_logs",
         Scope.INSTANCE,
         "optimizers autocast guard horovod",
         "The runner takes the steps of `fit`, and callbacks edit the logs of an epoch.",

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 
 import keras
-import keras.src.ops
 
 from tf_mixed.autocasting import marking
 from tf_mixed.autocasting.check import product_check

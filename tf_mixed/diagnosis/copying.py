@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import keras.src.ops
 from keras.src.models import functional
 
 from tf_mixed import scopes

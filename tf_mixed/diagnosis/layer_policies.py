@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
-import keras.src.ops
 
 from tf_mixed import floats, scopes
 from tf_mixed.compare import objectives, probe

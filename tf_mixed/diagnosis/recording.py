@@ -43,7 +43,7 @@ class TensorSample(NamedTuple):
     def typical(self) -> float:
         """The root mean square of the entries that are finite and not zero."""
         counted = self.entries[np.isfinite(self.entries) & (self.entries != 0)]
-        return math.sqrt(np.mean(counted**2)) if counted.size else 0.0
+        return sampling.rms(counted)
 
     def error(self, exact: TensorSample) -> float:
         """Relative to `exact`, and inf if more entries are not finite here."""
@@ -52,8 +52,7 @@ class TensorSample(NamedTuple):
         if self.entries.shape != exact.entries.shape:
             return 1.0
         both = np.isfinite(self.entries) & np.isfinite(exact.entries)
-        norm = np.linalg.norm(exact.entries[both])
-        return float(np.linalg.norm(self.entries[both] - exact.entries[both]) / (norm or math.inf))
+        return sampling.relative_error(self.entries[both], exact.entries[both])
 
 
 @dataclass

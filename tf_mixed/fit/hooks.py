@@ -1,9 +1,10 @@
 """How a feature attaches to Keras's `fit`.
 
-An optimizer or a layer carries an `Extension`, and the first one installs three patches. They find
+An optimizer or a layer carries an `Extension`, and the first one installs four patches. They find
 the extensions that a model holds, and leave a model without any as it is.
 
     Model.fit                     notes which model is in `fit`, and detaches its clients at the end
+    Model.evaluate                ends what `edit_logs_of_evaluate` began
     Model.make_train_function     calls each extension's `after_train_function`
     CallbackList.on_train_begin   calls each extension's `before_callbacks`, and notes the list
 
@@ -21,7 +22,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import keras
-import keras.src.ops
 from keras.callbacks import CallbackList
 
 from tf_mixed import scopes
@@ -48,30 +48,31 @@ class HookedCallback(keras.callbacks.Callback):
     """Abstract: a callback that uses this module, even on a model without extensions."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        _install()  # here, since unpickling calls no `__init__`
+        install()  # here, since unpickling calls no `__init__`
         return super().__new__(cls)
 
 
 @dataclass
-class _Training:
-    """One `fit`, or the `on_train_begin` of a custom loop."""
+class _KerasRun:
+    """One `fit` or `evaluate`, or the `on_train_begin` of a custom loop."""
 
     model: keras.Model | None = None  # that of `fit`, until its callbacks have begun
     # The lists whose `on_train_begin` is running, the outermost first. A list may hold another.
     open_lists: list[CallbackList] = field(default_factory=list)
     after_begin: list[Callable[[CallbackList], None]] = field(default_factory=list)
+    evaluation: contextlib.ExitStack | None = None  # closes as `evaluate` ends
     is_making_function: bool = False  # for `function_for`, and not for the model itself
 
 
-_TRAINING = contextvars.ContextVar[_Training | None]("training", default=None)
+_RUN = contextvars.ContextVar[_KerasRun | None]("keras_run", default=None)
 
 
-def _training() -> _Training:
-    return _TRAINING.get() or _Training()
+def _current_run() -> _KerasRun:
+    return _RUN.get() or _KerasRun()
 
 
 def extend(owner: keras.Optimizer | keras.Layer, extension: Extension) -> None:
-    _install()
+    install()
     if extension not in (earlier := vars(owner).get(_EXTENSIONS, ())):
         vars(owner)[_EXTENSIONS] = (*earlier, extension)
 
@@ -114,19 +115,19 @@ def detach_all(model: keras.Model) -> None:
 
 def all_callbacks() -> list[keras.callbacks.Callback]:
     """For use in `on_train_begin`. Keras tells a callback nothing of the others in its list."""
-    return list(lists[-1].callbacks) if (lists := _training().open_lists) else []
+    return list(lists[-1].callbacks) if (lists := _current_run().open_lists) else []
 
 
 def call_after_callbacks(function: Callable[[], None]) -> None:
     """For use in `on_train_begin`. Calls `function` after every callback's `on_train_end`."""
-    for callbacks in _training().open_lists[:1]:
+    for callbacks in _current_run().open_lists[:1]:
         callbacks.callbacks.append(_Last(function))
 
 
 def call_after_begin(function: Callable[[CallbackList], None]) -> None:
     """For use in `on_train_begin`. Calls `function` with the list, when all in it have begun."""
-    if (training := _training()).open_lists:
-        training.after_begin.append(function)
+    if (run := _current_run()).open_lists:
+        run.after_begin.append(function)
 
 
 def holds(callback: keras.callbacks.Callback, kind: type) -> bool:
@@ -138,16 +139,9 @@ def holds(callback: keras.callbacks.Callback, kind: type) -> bool:
 
 def edit_logs_of_evaluate(model: keras.Model, edit: Callable[[Any], Any]) -> None:
     """For use in `on_test_begin`. `evaluate` returns what `edit` makes of its logs."""
-    stack = contextlib.ExitStack()
-
-    def last_call(name: str, *args: Any, **kwargs: Any) -> Any:
-        stack.close()
-        result = getattr(model, name)(*args, **kwargs)
-        return edit(result) if name == _FINAL_LOGS else result
-
-    # If this `evaluate` raises, the next run ends the edit before it begins.
-    for name in (_FINAL_LOGS, "evaluate", "fit"):
-        stack.enter_context(scopes.shadowed(model, name, functools.partial(last_call, name)))
+    if stack := _current_run().evaluation:
+        original = getattr(model, _FINAL_LOGS)
+        stack.enter_context(scopes.shadowed(model, _FINAL_LOGS, lambda x: edit(original(x))))
 
 
 class OneRunCallback(keras.callbacks.Callback):
@@ -183,8 +177,8 @@ def function_for(model: keras.Model, step: Callable[[Any], Any]) -> TrainFunctio
         # Have Keras make a function without XLA, around a step that compiles its own first part.
         step, model.jit_compile = split.split_step(model, step), False
     try:
-        own_call = _Training(is_making_function=True)
-        with scopes.shadowed(model, "train_step", step), scopes.assigned(_TRAINING, own_call):
+        own_call = _KerasRun(is_making_function=True)
+        with scopes.shadowed(model, "train_step", step), scopes.assigned(_RUN, own_call):
             model.make_train_function(force=True)
         function: TrainFunction = model.train_function
         return function
@@ -195,8 +189,10 @@ def function_for(model: keras.Model, step: Callable[[Any], Any]) -> TrainFunctio
 
 
 @functools.cache
-def _install() -> None:
+def install() -> None:
+    """A callback that is made in the arguments of `evaluate` comes too late for that call."""
     patches.install(patches.FIT, functools.partial(_wrapped, _fit))
+    patches.install(patches.EVALUATE, functools.partial(_wrapped, _evaluate))
     patches.install(patches.MAKE_TRAIN_FUNCTION, functools.partial(_wrapped, _make_train_function))
     patches.install(patches.TRAIN_BEGIN, functools.partial(_wrapped, _on_train_begin))
 
@@ -214,15 +210,20 @@ def _wrapped(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Calla
 def _fit(original: Callable[[], Any], model: keras.Model) -> Any:
     detach_all(model)
     try:
-        with scopes.assigned(_TRAINING, _Training(model)):
+        with scopes.assigned(_RUN, _KerasRun(model)):
             return original()
     finally:
         detach_all(model)  # after an exception, Keras calls no `on_train_end`
 
 
+def _evaluate(original: Callable[[], Any], model: keras.Model) -> Any:
+    with contextlib.ExitStack() as stack, scopes.assigned(_RUN, _KerasRun(evaluation=stack)):
+        return original()
+
+
 def _make_train_function(original: Callable[[], Any], model: keras.Model) -> Any:
     result = original()
-    if _training().is_making_function:
+    if _current_run().is_making_function:
         return result
     if vars(model).get(_ATTACHED) not in (None, model.train_function):
         _reattach(model)
@@ -249,18 +250,18 @@ def _reattach(model: keras.Model) -> None:
 def _on_train_begin(original: Callable[[], Any], callbacks: CallbackList) -> Any:
     for callback in [c for c in callbacks.callbacks if isinstance(c, OneRunCallback)]:
         callbacks.callbacks.remove(callback)
-    training = _training()
-    model, training.model = training.model, None  # only the first list to begin is that of `fit`
+    run = _current_run()
+    model, run.model = run.model, None  # only the first list to begin is that of `fit`
     for extension in [] if model is None else extensions_of(model):
         extension.before_callbacks(model, callbacks)
-    if is_outermost := not training.open_lists:
-        training.after_begin = []
-    training.open_lists.append(callbacks)
+    if is_outermost := not run.open_lists:
+        run.after_begin = []
+    run.open_lists.append(callbacks)
     try:
-        with scopes.assigned(_TRAINING, training):
+        with scopes.assigned(_RUN, run):
             result = original()
     finally:
-        training.open_lists.pop()
-    for function in training.after_begin if is_outermost else ():
+        run.open_lists.pop()
+    for function in run.after_begin if is_outermost else ():
         function(callbacks)
     return result

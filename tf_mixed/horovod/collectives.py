@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from tf_mixed import devices, floats
 from tf_mixed.errors import UserError
+from tf_mixed.fit import hooks
 from tf_mixed.horovod import compression as float16
 from tf_mixed.horovod import layer_state
 from tf_mixed.horovod.team import Team
@@ -35,6 +36,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         process_sets: A list of `ProcessSet`s, or "dynamic" to allow `add_process_set`.
     """
     raw.init(comm, process_sets)
+    hooks.install()
     # Bound to one core, as `mpirun` may have it, TensorFlow runs one op at a time. It would then
     # start no allreduce before the backward pass has ended.
     is_bound = sys.platform == "linux" and len(os.sched_getaffinity(0)) == 1

@@ -15,7 +15,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
-import keras.src.ops
 import numpy as np
 import tensorflow as tf
 
@@ -51,10 +50,18 @@ def after_broadcast(variables: Sequence[Any], team: Team) -> None:
 
 def _normalizations_of(variables: Sequence[Any]) -> list[keras.Layer]:
     """A variable does not know its layer, so only the garbage collector can find a new one."""
-    variances = [v for v in variables if floats.name_of(v).split("/")[-1].startswith("variance")]
-    if not all(any(_has_any(layer, [v]) for layer in _NORMALIZATIONS) for v in variances):
-        gc.unfreeze()  # it lists no frozen object
+    names = [floats.name_of(v).split("/")[-1].removesuffix(":0") for v in variables]
+    means = [variables[i] for i in range(len(names)) if names[i : i + 2] == ["mean", "variance"]]
+
+    def are_known() -> bool:
+        return all(any(_has_any(layer, [mean]) for layer in _NORMALIZATIONS) for mean in means)
+
+    if not are_known():
         watch(gc.get_objects())
+    if not are_known() and gc.get_freeze_count():  # it lists no frozen object
+        gc.unfreeze()
+        watch(gc.get_objects())
+        gc.freeze()
     return [layer for layer in _NORMALIZATIONS if _has_any(layer, variables)]
 
 

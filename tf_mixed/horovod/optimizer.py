@@ -7,7 +7,6 @@ from typing import Any
 
 import horovod.tensorflow as raw
 import keras
-import keras.src.ops
 
 from tf_mixed import settings
 from tf_mixed.compat import keras_optimizers

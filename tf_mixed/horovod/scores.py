@@ -10,7 +10,6 @@ import warnings
 from typing import Any, NamedTuple
 
 import keras
-import keras.src.ops
 import numpy as np
 
 from tf_mixed.horovod import summing

@@ -9,7 +9,6 @@ from typing import Any
 
 import horovod.tensorflow as raw
 import keras
-import keras.src.ops
 import numpy as np
 import tensorflow as tf
 

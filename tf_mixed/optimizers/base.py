@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
-import keras.src.ops
 import tensorflow as tf
 
 from tf_mixed import floats
@@ -51,6 +50,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         scaler = scaler_class(settings, self._new_variable)
         saving.export_with(self, lambda: [local.variable for local in scaler.local_variables])
         hooks.extend(self, stalls.extension(lambda: (applied_steps(self), skipped_steps(self))))
+        hooks.extend(self, _SETTLING)
         self._unscale_log = UnscaleLog()
         self._pending: saving.PendingState | None = None
         self._was_traced_unbuilt = False
@@ -188,6 +188,8 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or (owner := self._owner_of(name)) is None:
             super().__setattr__(name, value)
+            if name == "learning_rate" and self._pending:
+                self._pending.keep(name)
         elif name == "loss_scale_factor":  # Keras's wrapper sets it on whatever it wraps
             raise ValueError(
                 f"{type(self).__name__} takes no `loss_scale_factor` and cannot be wrapped by "
@@ -344,6 +346,16 @@ def skipped_steps(optimizer: ScalingOptimizer) -> int:
 def has_pending_state(optimizer: keras.Optimizer) -> bool:
     """Whether a state was loaded into it, and waits for its `build`."""
     return isinstance(optimizer, ScalingOptimizer) and optimizer._pending is not None  # noqa: SLF001
+
+
+def _settle_pending_state(model: keras.Model, _: keras.callbacks.CallbackList) -> None:
+    """A scheduler must not start from the rate of a state that then turns out not to fit."""
+    is_pending = has_pending_state(optimizer := keras_models.compiled_with(model, "optimizer"))
+    if is_pending and model.built and not keras_models.has_own_train_step(model):
+        optimizer.build(model.trainable_variables)
+
+
+_SETTLING = hooks.Extension(before_callbacks=_settle_pending_state)
 
 
 def _check_lengths(gradients: Sequence[Any], variables: Sequence[Any]) -> None:

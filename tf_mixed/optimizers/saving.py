@@ -28,13 +28,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
-import keras.src.ops
 import numpy as np
 import tensorflow as tf
 
 FORMAT_VERSION = 2
 SCALE_HISTORY = DIVISORS, RETAKES = ("operand_levels", "retake_history")
 MAX_PRODUCTS = 1024  # of one step, that have a history
+_ROLES = 3  # a product's two operands, and its gradient
 
 Pairs = list[tuple[keras.Variable, Any]]
 
@@ -121,7 +121,7 @@ class SavedState:
 
 
 def new_scale_history() -> dict[str, tf.Tensor]:
-    divisors = tf.concat([tf.ones([3, MAX_PRODUCTS]), tf.zeros([1, MAX_PRODUCTS])], 0)
+    divisors = tf.concat([tf.ones([_ROLES, MAX_PRODUCTS]), tf.zeros([1, MAX_PRODUCTS])], 0)
     return {DIVISORS: divisors, RETAKES: tf.zeros([3], tf.int64)}
 
 
@@ -154,6 +154,10 @@ class PendingState:
             elif id(variable) in present:
                 inner.append(variable.numpy())
         return dataclasses.replace(self._state, own=self._state.own | own, inner=inner)
+
+    def keep(self, name: str) -> None:
+        """The variable of this name was set by hand, perhaps to the value that was loaded."""
+        self._changes = [change for change in self._changes if change[0].name != name]
 
     def take_back(self) -> None:
         """Returns each variable to its value before the load, unless it was set since."""

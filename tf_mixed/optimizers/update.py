@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
-import keras.src.ops
 import tensorflow as tf
 
 from tf_mixed import finite, floats, scopes, xla

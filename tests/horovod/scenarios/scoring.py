@@ -12,6 +12,7 @@ import tf_mixed.horovod as hvd
 from benchmarks.zoo import models
 from tests.helpers import tools
 from tests.helpers.horovod.common import SHARD, assert_identical, data, fit, make, scenario, sgd
+from tf_mixed.compare import probe
 
 
 class Largest(keras.Metric):
@@ -111,11 +112,13 @@ def a_broadcast_of_statistics_retraces_only_their_users(folder):
     gc.freeze()
     for shift in (0, 4):  # the first broadcast changes nothing
         before = normalize(tf.ones((1, 1))), unrelated()
+        with probe.in_float32(norm):  # as `diagnose` does
+            norm(tf.ones((1, 1)))
         if shift and hvd.rank() == 0:
             norm.adapt_mean.assign_add([shift])
         hvd.broadcast_variables(norm.variables, 0)
         assert normalize(tf.ones((1, 1))) == -shift and unrelated() != before[1]
-    assert unrelated.experimental_get_tracing_count() == 1
+    assert unrelated.experimental_get_tracing_count() == 1 and gc.get_freeze_count()
 
 
 @scenario

@@ -1,7 +1,7 @@
 """Delayed scaling: `fit` narrows each operand at a scale from its history, and judges afterwards.
 
 That spares the pass that measures an operand. `api.py` calls `retaking.attach`, and nothing else
-outside this folder knows of it. Without that call, every operand is measured.
+imports this folder. Without that call, every operand is measured. The optimizer saves the history.
 
     retaking         runs the attempts at a step, as `fit.runner.Attempts`
     scale_history    holds the scales, and refuses an unsound step, as `optimizers.step.Judge`

@@ -10,7 +10,6 @@ import string
 from typing import Any
 
 import keras
-import keras.src.ops
 from keras import layers, ops
 
 from tf_mixed.autocasting.weights import storage

@@ -17,7 +17,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
-import keras.src.ops
 import tensorflow as tf
 from tensorflow.python.eager import record
 

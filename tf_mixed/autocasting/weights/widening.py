@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import keras.src.ops
 import tensorflow as tf
 
 from tf_mixed import transactions

@@ -7,7 +7,6 @@ from typing import Any
 
 import horovod.tensorflow as raw
 import keras
-import keras.src.ops
 import tensorflow as tf
 
 from tf_mixed import settings

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import horovod.tensorflow as raw
 import keras
-import keras.src.ops
 from keras.callbacks import BackupAndRestore, CallbackList, ModelCheckpoint
 
 from tf_mixed.compat import keras_models, keras_optimizers
@@ -37,7 +36,8 @@ def follow(model: keras.Model, team: Team, root: int | None) -> None:
     if epoch:
         set_restored_epoch(model, epoch)
     for member, rate in zip(members, rates, strict=False):
-        member.learning_rate = rate
+        if float(member.learning_rate) != rate:
+            member.learning_rate = rate
 
 
 def leave_one_writer(callbacks: CallbackList, team: Team, has_local_variables: bool) -> None:
