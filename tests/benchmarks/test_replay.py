@@ -52,7 +52,8 @@ def test_the_script_runs_without_tensorflow(tmp_path):
     program, _ = export.program(*workloads.compiled(lambda: workloads.chain(1), "stock"))
     (tmp_path / "stock.json.gz").write_bytes(gzip.compress(json.dumps(program).encode()))
     code = (
-        "import sys; sys.modules['tensorflow'] = None; from benchmarks.replay import main; main()"
+        "import sys; sys.modules['tensorflow'] = None; "
+        "from benchmarks.counts.replay import main; main()"
     )
     result = tools.run_python("-c", code, tmp_path, "--rounds", 2)
     assert result.returncode == 0 and "| stock |" in result.stdout, result.stderr

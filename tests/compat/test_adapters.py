@@ -564,9 +564,9 @@ def test_a_product_knows_its_caller():
     def loop(x):
         tf.while_loop(lambda _: True, lambda x: [x @ x @ x], [x], maximum_iterations=2)
 
-    assert seen_in(lambda x: x @ x) == [(callers.Origin.MODEL, False, None)]
-    assert seen_in(lambda x: tf.linalg.lstsq(x, x))[0][0] is callers.Origin.NUMERICAL_ROUTINE
-    assert seen_in(differentiated)[0][0] is callers.Origin.TRANSFORMATION
+    assert seen_in(lambda x: x @ x) == [(callers.Requester.MODEL, False, None)]
+    assert seen_in(lambda x: tf.linalg.lstsq(x, x))[0][0] is callers.Requester.NUMERICAL_ROUTINE
+    assert seen_in(differentiated)[0][0] is callers.Requester.TRANSFORMATION
     assert seen_in(tf.custom_gradient(lambda x: (x @ x, lambda g: g)))[0][1]
     places = [place for *_, place in seen_in(loop)]
     assert places[:2] == places[2:] and places[0] != places[1]

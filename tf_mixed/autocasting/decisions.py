@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_mixed.autocasting import payoff
 from tf_mixed.autocasting.fusion import clusters
 from tf_mixed.autocasting.products import multiplying
-from tf_mixed.autocasting.products.callers import Origin
+from tf_mixed.autocasting.products.callers import Requester
 from tf_mixed.autocasting.weights import storage
 from tf_mixed.compat import keras_layers, tf_traces
 from tf_mixed.graph.call import Call
@@ -47,12 +47,12 @@ class LayerSetting:
 
 
 def of_forward(
-    layer: keras.Layer, setting: LayerSetting, call: Call, origin: Origin, is_kept: bool
+    layer: keras.Layer, setting: LayerSetting, call: Call, requester: Requester, is_kept: bool
 ) -> Decision:
     """For a float32 product that the layer asks for. `is_kept` says that the check has moved it."""
     has_state = bool(keras_layers.own_statistics(layer)) and not keras_layers.is_quantized(layer)
     reason = setting.reason
-    if not reason and origin is Origin.NUMERICAL_ROUTINE:
+    if not reason and requester is Requester.NUMERICAL_ROUTINE:
         reason = "it is a step of a solver, or of an image or signal function"
     reason = reason or _reason_of_product(call, has_state, is_kept)
     stored = [storage.stored_dtype(x) for x in call.operands if "Conv" not in call.op_type]

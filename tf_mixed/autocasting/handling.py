@@ -24,7 +24,7 @@ from tf_mixed.autocasting.products import (
     slices,
     stored_products,
 )
-from tf_mixed.autocasting.products.callers import Origin
+from tf_mixed.autocasting.products.callers import Requester
 from tf_mixed.autocasting.weights import quantized, storage
 from tf_mixed.compare import modes
 from tf_mixed.compat import keras_layers, tf_graphs, tf_tapes, tf_traces
@@ -91,12 +91,12 @@ class _LayerCall:
         self._graph, self._count, self._is_exact = tf_graphs.current_graph(), 0, True
         self._custom_gradient = callers.custom_gradient_id()
 
-    def multiply(self, call: Call, origin: Origin) -> tf.Tensor:
+    def multiply(self, call: Call, requester: Requester) -> tf.Tensor:
         # A product that was left in float32 stays so when a layer differentiates or vectorizes it.
-        if origin is Origin.TRANSFORMATION:
+        if requester is Requester.TRANSFORMATION:
             return calls.run(call)
         call, (product, is_kept) = multiplying.with_known_width(call), self._next_product()
-        decision = decisions.of_forward(self._layer, self._setting, call, origin, is_kept)
+        decision = decisions.of_forward(self._layer, self._setting, call, requester, is_kept)
         if trial := _TRIAL.get():
             return _on_trial(trial, product, call, decision)
         delayed = delayed_scales.current() if self._setting.dtype == "float16" else None
@@ -108,7 +108,7 @@ class _LayerCall:
         """For the gradient of a quantized layer. Its product takes a place in the forward pass."""
         product, is_kept = self._next_product()
 
-        def multiply(call: Call, _: Origin) -> tf.Tensor:
+        def multiply(call: Call, _: Requester) -> tf.Tensor:
             decision = decisions.of_quantized_gradient(self._setting, call, is_kept)
             if trial := _TRIAL.get():
                 return _on_trial(trial, product, call, decision)

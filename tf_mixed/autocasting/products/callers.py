@@ -24,20 +24,20 @@ _CUSTOM_GRADIENT = "tensorflow.python.ops.custom_gradient"
 _LOOP = "tensorflow.python.ops.while_loop"
 
 
-class Origin(enum.Enum):
+class Requester(enum.Enum):
     MODEL = enum.auto()
     NUMERICAL_ROUTINE = enum.auto()  # a solver, or an image or signal function
     TRANSFORMATION = enum.auto()  # TensorFlow differentiates or vectorizes an op that exists
 
 
-def origin(caller: FrameType) -> Origin:
+def requester(caller: FrameType) -> Requester:
     """It reads only the libraries' frames, between the op's function and the model's code."""
     modules = map(_module, _stack(caller))
     library = list(itertools.takewhile(lambda name: name.startswith(_LIBRARIES), modules))
     if any(name == _VECTORIZER or name.endswith("_grad") for name in library):
-        return Origin.TRANSFORMATION
+        return Requester.TRANSFORMATION
     is_numerical = any(name.startswith(_NUMERICAL) for name in library)
-    return Origin.NUMERICAL_ROUTINE if is_numerical else Origin.MODEL
+    return Requester.NUMERICAL_ROUTINE if is_numerical else Requester.MODEL
 
 
 # What follows serves only the summary.

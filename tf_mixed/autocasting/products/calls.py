@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from tf_mixed import finite, floats, scopes
 from tf_mixed.autocasting.products import callers
-from tf_mixed.autocasting.products.callers import Origin
+from tf_mixed.autocasting.products.callers import Requester
 from tf_mixed.compat import patches, tf_traces
 from tf_mixed.graph.call import Call
 from tf_mixed.graph.op_types import PRODUCTS
@@ -39,7 +39,7 @@ def run(call: Call, operands: Sequence[tf.Tensor] | None = None) -> tf.Tensor:
 
 
 class Handler(NamedTuple):
-    multiply: Callable[[Call, Origin], tf.Tensor]  # stands in for each float32 product
+    multiply: Callable[[Call, Requester], tf.Tensor]  # stands in for each float32 product
     # Learns of each product of other types, by its op and its operands, once that has run.
     note: Callable[[str, Sequence[tf.Tensor]], None] = lambda *_: None
     # Learns of each traced function that is called, and whether its trace is frozen: that of a
@@ -67,7 +67,7 @@ def divert_op(op: tf.Operation) -> tf.Tensor | None:
     if (handler := _HANDLER.get()) is None or op.type not in PRODUCTS:
         return None
     is_diverted = _is_in_float32(call := Call.of(op))
-    return handler.multiply(call, Origin.TRANSFORMATION) if is_diverted else None
+    return handler.multiply(call, Requester.TRANSFORMATION) if is_diverted else None
 
 
 @functools.cache
@@ -98,8 +98,8 @@ def _wrapped(op_type: str, function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        origin = callers.origin(sys._getframe(1))  # noqa: SLF001
-        return _divert(handler, op_type, function, bound.arguments, origin)
+        requester = callers.requester(sys._getframe(1))  # noqa: SLF001
+        return _divert(handler, op_type, function, bound.arguments, requester)
 
     return wrapper
 
@@ -109,7 +109,7 @@ def _divert(
     op_type: str,
     function: Callable[..., Any],
     arguments: dict[str, Any],
-    origin: Origin,
+    requester: Requester,
 ) -> tf.Tensor:
     attributes = dict(arguments)
     count = 1 if op_type == "Einsum" else 3 if "Backprop" in op_type else 2
@@ -121,12 +121,12 @@ def _divert(
     call = Call(op_type, inputs, attributes, name)
     if not _is_in_float32(call):
         result = function(**arguments)
-        if origin is not Origin.TRANSFORMATION:
+        if requester is not Requester.TRANSFORMATION:
             handler.note(op_type, _as_tensors(call.operands))
         return result
     for position, operand in zip(call.positions, _as_tensors(call.operands), strict=True):
         inputs[position] = operand
-    return handler.multiply(call, origin)
+    return handler.multiply(call, requester)
 
 
 def _is_in_float32(call: Call) -> bool:

@@ -35,18 +35,20 @@ def compare(images: Images, steps: int) -> None:
     console.print(f"Training {len(plan)} small models in float32 and float16, {steps} steps a run.")
     results: list[dict[Method, Score]] = []
     with Progress(console=console, transient=True) as progress:
-        bar = progress.add_task("Training", total=steps * sum(len(ways) for _, ways in plan))
+        bar = progress.add_task("Training", total=steps * sum(len(methods) for _, methods in plan))
         advance = functools.partial(progress.advance, bar)
-        for example, ways in plan:
+        for example, methods in plan:
             console.print(f"{example.name}: {example.about}.")
-            results.append({way: training.train(example, way, steps, advance) for way in ways})
+            results.append(
+                {method: training.train(example, method, steps, advance) for method in methods}
+            )
 
     figures = [Column(name, justify="right") for name in ("right", "loss", "skipped")]
     table = Table("model", "trained with", *figures)
     findings = []
     for (example, _), outcomes in zip(plan, results, strict=True):
-        for way, (right, loss, skipped) in outcomes.items():
-            table.add_row(example.name, way.name, f"{right:.1%}", f"{loss:.3f}", str(skipped))
+        for method, (right, loss, skipped) in outcomes.items():
+            table.add_row(example.name, method.name, f"{right:.1%}", f"{loss:.3f}", str(skipped))
         table.add_section()
         findings.append(f"{example.name}: {verdict.of_one(example, outcomes)}")
     console.print(table, _LEGEND)

@@ -1,4 +1,4 @@
-"""Trains one of the demo's models in one way."""
+"""Trains one of the demo's models by one method."""
 
 from __future__ import annotations
 
@@ -34,15 +34,17 @@ class Score(NamedTuple):
 
 
 @np.errstate(over="ignore")  # NumPy would warn of the -1e9 in the middle of the progress bar
-def train(example: Example, way: Method, steps: int, on_step: Callable[[], Any]) -> Score:
+def train(example: Example, method: Method, steps: int, on_step: Callable[[], Any]) -> Score:
     previous = keras.mixed_precision.global_policy()
-    keras.mixed_precision.set_global_policy(way.policy)
+    keras.mixed_precision.set_global_policy(method.policy)
     try:
         keras.utils.set_random_seed(0)
-        model = way.convert(example.build())
+        model = method.convert(example.build())
     finally:
         keras.mixed_precision.set_global_policy(previous)
-    optimizer = way.wrap(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(1e-2, steps)))
+    optimizer = method.wrap(
+        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(1e-2, steps))
+    )
     model.compile(optimizer, example.loss, jit_compile=True)
 
     data = tf.data.Dataset.from_tensor_slices((example.x, example.y))

@@ -13,7 +13,9 @@ _LEARNED = 0.5
 
 
 def _harmed(outcomes: Mapping[Method, Score]) -> list[Method]:
-    return [way for way, found in outcomes.items() if found.right < outcomes[FLOAT32].right - _TIE]
+    return [
+        method for method, found in outcomes.items() if found.right < outcomes[FLOAT32].right - _TIE
+    ]
 
 
 def of_one(example: Example, outcomes: Mapping[Method, Score]) -> str:
@@ -27,10 +29,10 @@ def of_one(example: Example, outcomes: Mapping[Method, Score]) -> str:
         how = "with a finite loss" if math.isfinite(stock.loss) else "with a loss of NaN"
         said.append(f"Stock float16 goes wrong, {how} and {stock.skipped} steps skipped:")
         said += [f"{stock.right:.1%} right, against {full:.1%} in float32.", example.trap]
-    for way in outcomes:
-        if way not in (FLOAT32, STOCK):
-            result = "falls short, with" if way in harmed else "gives float32's result,"
-            said.append(f"{way.name} {result} {outcomes[way].right:.1%}.")
+    for method in outcomes:
+        if method not in (FLOAT32, STOCK):
+            result = "falls short, with" if method in harmed else "gives float32's result,"
+            said.append(f"{method.name} {result} {outcomes[method].right:.1%}.")
     return " ".join(filter(None, said))
 
 
