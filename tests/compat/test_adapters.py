@@ -180,6 +180,10 @@ def test_what_optimizers_hold():
     both = keras.optimizers.OptimizerMap(adam, {"kernel": sgd})
     assert set(keras_optimizers.members(keras.optimizers.MultiOptimizer(both))) == {adam, sgd}
     assert keras_optimizers.members(adam) == [adam]
+    (model := keras.Sequential()).compile(keras.optimizers.MultiOptimizer(both))
+    assert set(keras_optimizers.members_in(model)) == {adam, sgd}
+    (rate,) = keras_optimizers.rate_sources(tools.Stock(adam))
+    assert rate is adam.learning_rate
     assert keras_optimizers.innermost(tools.Stock(adam)) is keras_optimizers.innermost(adam) is adam
     assert (advice.epsilon_of(tools.Stock(adam)), advice.epsilon_of(sgd)) == (0.5, 0)
 
@@ -361,7 +365,7 @@ def test_the_variables_that_an_op_writes():
     function = tf.function(lambda: written.assign_add(tf.cast(read, tf.float64)))
     ops = function.get_concrete_function().graph.get_operations()
     (handle,) = (handle for op in ops for handle in effects.written_handles(op))
-    assert effects.variable_dtype(handle) == tf.float64
+    assert tf_graphs.held_dtype(handle) == tf.float64
 
 
 def test_variables_are_restored():

@@ -102,8 +102,8 @@ def float_layers(model: keras.Model) -> list[keras.Layer]:
     layers = [
         x for x in keras_layers.all_layers(model) if not isinstance(x, keras.layers.InputLayer)
     ]
-    modes = (None, *keras_layers.QUANTIZED)
-    return [x for x in layers if x.variable_dtype == "float32" and x.quantization_mode in modes]
+    allowed = (None, *keras_layers.QUANTIZED)
+    return [x for x in layers if x.variable_dtype == "float32" and x.quantization_mode in allowed]
 
 
 @contextlib.contextmanager

@@ -67,3 +67,9 @@ def copy_op(
         if not widened:
             handle_data_util.copy_handle_data(old, new)
     return copy
+
+
+def held_dtype(handle: tf.Tensor) -> tf.DType | None:
+    """That of a variable, or of a tensor list's elements. None for other handles, or if unknown."""
+    elements = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return tf.as_dtype(elements[0].dtype) if len(elements) == 1 and elements[0].dtype else None

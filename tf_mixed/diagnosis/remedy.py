@@ -46,9 +46,8 @@ def find(
         inputs = [data[0].x] if probe.has_call(model) else []
         of_copy = layer_policies.of_to_mixed(model, advised, inputs, "mixed_float16")
         more = layer_policies.find_layers_to_keep(model, of_copy, runs, as_copy=True)
-    order = {point.layer: None for point in first.reference.points} | layer_names.nested_paths(
-        model
-    )
+    called = {point.layer: None for point in first.reference.points}
+    order = called | layer_names.nested_paths(model)
     paths, needed = layer_names.layer_paths(model), {*advised, *trials.layers_in(more)}
     names = [paths[layer] for layer in order if layer in needed]
     is_effective = all(choice.layers for choice in more)

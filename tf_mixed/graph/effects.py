@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tensorflow as tf
 from tensorflow.python.framework import auto_control_deps_utils
-from tensorflow.python.ops import handle_data_util
 
 from tf_mixed.compat import tf_graphs
 from tf_mixed.graph import op_types, walk
@@ -36,7 +35,7 @@ def written_variables(graph: tf.Graph, ignored_scope: str) -> list[tuple[tf.Tens
     """The handle and type of each captured variable that an op outside a name scope may change."""
     written = _written_inputs(graph, ignored_scope)
     pairs = [(outer, inner) for outer, inner in graph.captures if inner.ref() in written]
-    return [(outer, dtype) for outer, inner in pairs if (dtype := variable_dtype(inner))]
+    return [(outer, dtype) for outer, inner in pairs if (dtype := tf_graphs.held_dtype(inner))]
 
 
 def _written_inputs(graph: tf.Graph, ignored_scope: str) -> set[object]:
@@ -62,9 +61,3 @@ def _origin(handle: tf.Tensor) -> tf.Tensor:
 def written_handles(op: tf.Operation) -> list[tf.Tensor]:
     """Those of its resource inputs that an op may change."""
     return list(auto_control_deps_utils.get_read_write_resource_inputs(op)[1])
-
-
-def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
-    """None for the handle of anything but a variable."""
-    elements = handle_data_util.get_resource_handle_data(handle).shape_and_type
-    return tf.as_dtype(elements[0].dtype) if len(elements) == 1 else None

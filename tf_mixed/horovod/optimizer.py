@@ -129,7 +129,4 @@ def _as_scaling_optimizer(optimizer: keras.Optimizer) -> ScalingOptimizer:
 def has_schedule(optimizer: keras.Optimizer) -> bool:
     """Whether a learning rate follows from the count of iterations."""
     schedule = keras.optimizers.schedules.LearningRateSchedule
-    return any(
-        isinstance(m._learning_rate, schedule)  # noqa: SLF001
-        for m in keras_optimizers.members(keras_optimizers.innermost(optimizer))
-    )
+    return any(isinstance(rate, schedule) for rate in keras_optimizers.rate_sources(optimizer))

@@ -138,9 +138,7 @@ class WeightChecker:
             )
 
     def _likely_cause(self) -> str:
-        members = [
-            m for o in keras_models.optimizers_of(self.model) for m in keras_optimizers.members(o)
-        ]
+        members = keras_optimizers.members_in(self.model)
         rates = self.team.gather([float(m.learning_rate) for m in members], "rates")
         (first, usual), *_ = rates.items()
         for rank, own in rates.items():

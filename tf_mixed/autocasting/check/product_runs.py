@@ -35,9 +35,8 @@ _NEARLY_ZERO = 0.03  # of the median layer's gradient
 
 @dataclass
 class Run:
-    products: dict[ProductId, str] = field(
-        default_factory=dict
-    )  # that may be narrow, with their ops
+    # The products that may be narrow, with their ops.
+    products: dict[ProductId, str] = field(default_factory=dict)
     path: list[np.ndarray] = field(default_factory=list)  # each product's first operand and result
     outputs: list[np.ndarray] = field(default_factory=list)
     losses: list[np.ndarray] = field(default_factory=list)

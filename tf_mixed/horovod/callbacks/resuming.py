@@ -11,7 +11,7 @@ import horovod.tensorflow as raw
 import keras
 from keras.callbacks import BackupAndRestore, CallbackList, ModelCheckpoint
 
-from tf_mixed.compat import keras_models, keras_optimizers
+from tf_mixed.compat import keras_optimizers
 from tf_mixed.horovod.team import Team
 
 
@@ -21,8 +21,7 @@ def follow(model: keras.Model, team: Team, root: int | None) -> None:
     A schedule's callback reads the rate before the broadcast, to correct the momentum after it.
     Without a root in this team, the epoch is the first rank's.
     """
-    members = [m for o in keras_models.optimizers_of(model) for m in keras_optimizers.members(o)]
-    members = list(filter(has_settable_rate, members))
+    members = list(filter(has_settable_rate, keras_optimizers.members_in(model)))
     own = (restored_epoch(model), [float(member.learning_rate) for member in members])
     starts = team.gather(own, "start")
     epoch, rates = starts[root] if root in starts else (starts[team.ranks[0]][0], [])
@@ -93,10 +92,7 @@ def _is_shared_with_earlier_rank(path: str, ranks: list[int], team: Team) -> boo
 
 def has_settable_rate(optimizer: keras.Optimizer) -> bool:
     """False if a schedule or a function gives its learning rate."""
-    return not any(
-        callable(m._learning_rate)  # noqa: SLF001
-        for m in keras_optimizers.members(keras_optimizers.innermost(optimizer))
-    )
+    return not any(map(callable, keras_optimizers.rate_sources(optimizer)))
 
 
 def restored_epoch(model: keras.Model) -> int | None:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.ops import handle_data_util
 
 from tf_mixed import floats
 from tf_mixed.compat import tf_graphs
@@ -261,7 +260,4 @@ def _holds_float16(alike: Sequence[tf.Tensor]) -> bool:
 
 def element_dtype(tensor: tf.Tensor) -> tf.DType | None:
     """The dtype of a tensor, or of the elements of a tensor list. None if that is not known."""
-    if tensor.dtype != tf.variant:
-        return tensor.dtype
-    elements = handle_data_util.get_resource_handle_data(tensor).shape_and_type
-    return tf.as_dtype(elements[0].dtype) if len(elements) == 1 and elements[0].dtype else None
+    return tf_graphs.held_dtype(tensor) if tensor.dtype == tf.variant else tensor.dtype
