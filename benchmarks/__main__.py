@@ -29,6 +29,7 @@ PARTS = {
     "retakes": retakes.retakes,
     "alarms": checks.alarms,
     "check-cost": checks.cost,
+    "check-memory": checks.memory,
     "check": update.check,
     "update": update.update,
     "steps": steps.whole_steps,

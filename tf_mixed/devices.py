@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ import tensorflow as tf
 NO_XLA = "TF_MIXED_NO_XLA"
 # Set by horovodrun, Open MPI, MPICH and srun. mpirun starts its daemons by srun, so srun is last.
 _SIZE_VARIABLES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_TF32_LOCK = threading.RLock()
 
 
 def on(device: str) -> contextlib.AbstractContextManager[Any]:
@@ -26,15 +29,25 @@ def may_use_xla() -> bool:
     return os.environ.get(NO_XLA, "").lower() in ("", "0", "false")
 
 
+def uses_tf32() -> bool:
+    """From the A100 on, float32 products keep only float16's digits unless told otherwise."""
+    return _has_tf32() and tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+@functools.cache
+def _has_tf32() -> bool:
+    details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+    return any(card.get("compute_capability", (0, 0)) >= (8, 0) for card in details)
+
+
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """From the A100 on, float32 products keep only float16's digits unless told otherwise."""
-    before = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    try:
+    """TensorFlow has one switch for all threads. So on such a card, they take turns."""
+    with _TF32_LOCK if _has_tf32() else contextlib.nullcontext(), contextlib.ExitStack() as stack:
+        if uses_tf32():
+            tf.config.experimental.enable_tensor_float_32_execution(False)
+            stack.callback(tf.config.experimental.enable_tensor_float_32_execution, True)
         yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
 def has_nvidia_card() -> bool:

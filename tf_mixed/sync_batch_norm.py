@@ -10,7 +10,8 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import floats, world
-from tf_mixed.compat import keras_layers, tf_traces
+from tf_mixed.compare import modes
+from tf_mixed.compat import tf_traces
 
 _LAYERS: weakref.WeakSet[SyncBatchNormalization] = weakref.WeakSet()
 _LATEST_NAMES: dict[str, str] = {}  # of collectives, by the name of their layer
@@ -46,8 +47,7 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):
         self.collective_name = _LATEST_NAMES[self.name] = name
 
     def _moments(self, inputs: tf.Tensor, mask: Any) -> Any:
-        # A stateless scope means shape inference or a diagnosis, which a rank may run alone.
-        team = None if keras_layers.in_stateless_scope() else world.team()
+        team = None if modes.is_dry_run() else world.team()
         if team is None or not team.is_distributed:
             return super()._moments(inputs, mask)
         if not self.collective_name:

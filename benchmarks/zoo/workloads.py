@@ -41,11 +41,11 @@ def convnet(large: bool, frozen: bool = False) -> Workload:
     return keras.Model(inputs, layers.Dense(10)(hidden)), *_images(512 if large else 32, 32, 10)
 
 
-def transformer(large: bool) -> Workload:
+def transformer(large: bool, blocks: int = 4) -> Workload:
     batch, length, width = (64, 256, 512) if large else (16, 64, 128)
     inputs = keras.Input((length,), dtype="int32")
     hidden = layers.Embedding(1000, width)(inputs)
-    for _ in range(4):
+    for _ in range(blocks):
         normal = layers.LayerNormalization()(hidden)
         hidden += layers.MultiHeadAttention(width // 64, 64)(normal, normal)
         wide = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(hidden))

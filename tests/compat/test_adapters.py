@@ -27,6 +27,7 @@ from tf_mixed.compat import (
     keras_layers,
     keras_models,
     keras_optimizers,
+    tf_functions,
     tf_graphs,
     tf_tapes,
     tf_traces,
@@ -34,7 +35,7 @@ from tf_mixed.compat import (
 )
 from tf_mixed.diagnosis import advice, copying, layer_policies
 from tf_mixed.fit import stages
-from tf_mixed.graph import effects
+from tf_mixed.graph import effects, walk
 from tf_mixed.horovod import collectives, layer_state, scores, sharing
 from tf_mixed.horovod import optimizer as distributing
 from tf_mixed.horovod.callbacks import learning_rate, resuming
@@ -381,14 +382,69 @@ def test_variables_are_restored():
     tools.assert_same(tools.values(state), before)
 
 
+def test_a_part_of_a_graph_runs_alone_and_restarts_its_draws():
+    handle = tf_graphs.new_variable(tf.constant(0.0))
+
+    @tf.function
+    def whole(x):
+        tf.raw_ops.AssignVariableOp(resource=handle, value=x)
+        tensors.extend([x, double := 2 * x, double + tf.random.normal([], seed=1)])
+
+    tensors = []
+    trace = whole.get_concrete_function(tf.TensorSpec([]))
+    x, double, result = tensors
+    tf_functions.reroute(double, x)
+    ops = walk.in_topological_order(walk.ancestors([result.op], trace.graph.get_operations()))
+    part = tf_functions.GraphPart(ops, [x], [result])
+    assert part.get_operations() == ops and not tf_traces.is_stale(trace)
+    first, second = (
+        tf_functions.call_unoptimized(part.new_function(), [tf.constant(v)])[0] for v in (1.0, 4.0)
+    )
+    assert float(second - first) == pytest.approx(3)
+    assert tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32) == 0
+
+
+def test_a_loop_can_be_made_sequential():
+    graph = tf.function(lambda: tf.map_fn(tf.sin, tf.ones(3))).get_concrete_function().graph
+    (loop,) = (op for op in graph.get_operations() if "While" in op.type)
+    tf_functions.make_sequential(loop)
+    assert loop.get_attr("parallel_iterations") == 1
+
+
+def test_a_call_with_an_if_on_a_tensor_outside_a_strategy(mirrored):
+    def sign(x):
+        assert tf.distribute.get_replica_context() and not tf.distribute.has_strategy()
+        return 1 if x > 0 else -1
+
+    @tf.function(autograph=False)
+    def function(x):
+        with tf_functions.outside_strategy():
+            return tf_functions.call_traced(sign, x)
+
+    with mirrored.scope():
+        assert function(tf.constant(-2.0)) == -1 and tf.distribute.in_cross_replica_context()
+
+
+def test_losses_metrics_and_the_training_argument():
+    (layer := layers.ActivityRegularization(1.0))(tf.ones((1, 1)))
+    assert keras_layers.own_losses(layer) == layer.losses != []
+    (model := keras.Sequential([keras.Input((1,)), layers.Dense(1)])).compile(
+        loss="mse", metrics=["mae"]
+    )
+    model.test_on_batch(X, X)
+    assert "mae" in [metric.name for metric in keras_layers.all_metrics(model)]
+    assert keras_models.loss_in_evaluation(model, X + 2, X, X, None) == 4
+    kinds = [layers.Dropout(0.5), layers.Dense(1), layers.ReLU(), keras.Sequential()]
+    assert list(map(keras_layers.depends_on_training, kinds)) == [True, False, False, False]
+
+
 def test_a_train_step_of_one_s_own():
     class Own(keras.Sequential):
         def train_step(self, data):
             return super().train_step(data)
 
-    assert keras_models.has_own_train_step(Own()) and not keras_models.has_own_train_step(
-        keras.Sequential()
-    )
+    assert keras_models.has_own_step(Own(), "train_step")
+    assert not keras_models.has_own_step(Own(), "test_step")
 
 
 def test_a_tape_in_a_strategy_s_scope(mirrored):

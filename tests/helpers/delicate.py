@@ -100,12 +100,12 @@ def padded_attention():
     return chain(x, Custom(attend, "mask", attend=layers.MultiHeadAttention(2, 8, name="culprit")))
 
 
-def loud_gradient():
+def loud_gradient(offset, *after):
     """Its forward pass is harmless. A backward product gets a large offset, which then cancels."""
 
     @tf.custom_gradient
     def add_offset(x):
-        return x, lambda g: g + 300
+        return x, lambda g: g + offset
 
     @tf.custom_gradient
     def centre(x):
@@ -113,7 +113,7 @@ def loud_gradient():
 
     parts = [dense("before", "tanh"), Custom(lambda _, x: centre(x)), dense("culprit")]
     parts[-1].trainable = False
-    return chain(X, *parts, Custom(lambda _, x: add_offset(x)))
+    return chain(X, *parts, Custom(lambda _, x: add_offset(x)), *after)
 
 
 def many_waves():

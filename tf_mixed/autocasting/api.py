@@ -13,13 +13,13 @@ import tensorflow as tf
 
 from tf_mixed import progress, transactions
 from tf_mixed.autocasting import marking, summary
-from tf_mixed.autocasting.check import product_check, samples, schedule
+from tf_mixed.autocasting.check import samples, schedule
 from tf_mixed.autocasting.delayed import retaking
 from tf_mixed.autocasting.weights import storage, widening
-from tf_mixed.compare import layer_names, objectives, probe
+from tf_mixed.compare import layer_names, modes, probe
 from tf_mixed.compat import keras_layers, tf_traces
 from tf_mixed.errors import UserError
-from tf_mixed.fit import hooks
+from tf_mixed.fit import guards, hooks
 
 Model = TypeVar("Model", bound=keras.Layer)
 
@@ -36,8 +36,8 @@ def autocast(
 
     Each operand is scaled by a power of two, so that no product overflows, forward or backward.
     All other ops, the weights, and every tensor that the model's code sees stay float32. No loss
-    scale is needed. Now and then, `fit` compares the model with float32, and moves products whose
-    rounding does harm to float32.
+    scale is needed. Now and then, `fit`, `evaluate`, `predict` and their forms for one batch
+    compare the model with float32, and move products whose rounding does harm to float32.
 
     Args:
         model: A Keras model or layer under the `"float32"` policy, built or not, quantized or not.
@@ -48,7 +48,7 @@ def autocast(
         dtype: `"float16"` or `"bfloat16"`, by name or as TensorFlow's or NumPy's type. `"float32"`
             turns it off.
         keep_float32: Layers to leave as they are, by name or class, with the layers in them.
-        check: False turns the comparisons during training off.
+        check: False turns those comparisons off, but for that on the `sample`.
     """
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras model or layer. Received: {type(model).__name__}")
@@ -66,23 +66,25 @@ def autocast(
         if first := is_tried and samples.first_batch(model, data):
             probe.build(model, first.x)
         mark()
-        if first and dtype == "float16" and (outcomes := samples.check(model, data, first)):
-            warnings.warn(product_check.message(model, outcomes), stacklevel=2)
+        if first and dtype == "float16" and (message := samples.check(model, data, first)):
+            warnings.warn(message, stacklevel=2)
         if first:
-            with probe.watching(model):  # for the summary
-                objectives.through_call(model, None)(first)
+            with modes.cost_ignored():  # for the summary
+                probe.trace_or_run(model, first.x, training=True)
     tf_traces.retrace_users_of(model.weights)
     for layer in keras_layers.all_layers(model):  # any of them may be part of another model
         hooks.extend(layer, _EXTENSION)
     return model
 
 
-def _prepare_train_function(model: keras.Model) -> None:
-    storage.promote_trained(model)
-    retaking.attach(model)
+def _prepare_function(model: keras.Model, name: str) -> None:
+    if name == guards.TRAIN:
+        storage.promote_trained(model)
+        retaking.attach(model)
+    schedule.guard(model, name)
 
 
-_EXTENSION = hooks.Extension(_prepare_train_function, schedule.add_to_fit)
+_EXTENSION = hooks.Extension(_prepare_function)
 
 
 def _mark(model: keras.Layer, dtype: str, keep_float32: Any, check: bool) -> None:

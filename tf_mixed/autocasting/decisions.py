@@ -21,6 +21,12 @@ from tf_mixed.graph.call import Call
 class ProductId(NamedTuple):
     layer: keras.Layer
     number: int  # how many come before it in a call of that layer
+    and_later: bool = False  # the number is only a lower bound, so it stands for all from there on
+
+    def may_be(self, number: int, and_later: bool) -> bool:
+        """Whether it may be the product of its layer that is described so."""
+        is_covered = and_later and number < self.number
+        return number == self.number or is_covered or (self.and_later and self.number < number)
 
 
 class Decision(NamedTuple):
@@ -41,7 +47,7 @@ class LayerSetting:
     reason: str  # why that is float32
     check: bool
     size: payoff.ModelSize  # one for each call of `autocast`
-    kept: frozenset[int] = frozenset()  # the numbers of the products that rounding harms
+    kept: frozenset[tuple[int, bool]] = frozenset()  # the products that rounding harms, as in an id
     marked_shapes: set[str] = dataclasses.field(default_factory=set)  # for `clusters`
     version: tf_traces.Version = dataclasses.field(default_factory=tf_traces.Version, init=False)
 
@@ -54,27 +60,24 @@ def of_forward(
     reason = setting.reason
     if not reason and requester is Requester.NUMERICAL_ROUTINE:
         reason = "it is a step of a solver, or of an image or signal function"
-    reason = reason or _reason_of_product(call, has_state, is_kept)
+    reason = reason or multiplying.reason_for_float32(call, has_state)
     stored = [storage.stored_dtype(x) for x in call.operands if "Conv" not in call.op_type]
-    return _decision(setting, call, reason, is_stored_narrow=setting.dtype in stored)
+    return _decision(setting, call, reason, is_kept, is_stored_narrow=setting.dtype in stored)
 
 
 def of_quantized_gradient(setting: LayerSetting, call: Call, is_kept: bool) -> Decision:
-    reason = setting.reason or _reason_of_product(call, has_state=False, is_kept=is_kept)
-    return _decision(setting, call, reason, is_gradient=True)
+    reason = setting.reason or multiplying.reason_for_float32(call, has_state=False)
+    return _decision(setting, call, reason, is_kept, is_gradient=True)
 
 
-def _reason_of_product(call: Call, has_state: bool, is_kept: bool) -> str:
-    reason = multiplying.reason_for_float32(call, has_state)
-    return reason or ("its rounding does harm" if is_kept else "")
-
-
-def _decision(setting: LayerSetting, call: Call, reason: str, **of_payoff: bool) -> Decision:
+def _decision(
+    setting: LayerSetting, call: Call, reason: str, is_kept: bool, **of_payoff: bool
+) -> Decision:
     operands = _shapes(call.op_type, call.operands)
     if not reason:
         is_fused = clusters.could_fuse(call, setting.marked_shapes)
         reason = payoff.reason_for_float32(call, is_fused, setting.size, **of_payoff)
-    if reason:
+    if reason := reason or ("its rounding does harm" if is_kept else ""):
         return Decision(call.op_type, operands, "float32", "float32", reason)
     op_type, dtype = "MatMul" if multiplying.is_flattened(call) else call.op_type, setting.dtype
     backward = f"{dtype} and float32" if multiplying.has_wide_gradient(call) else dtype

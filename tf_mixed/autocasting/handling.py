@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, final
+from typing import Any, Protocol, final
 
 import keras
 import tensorflow as tf
 
 from tf_mixed import scopes
-from tf_mixed.autocasting import decisions, opaque, summary
+from tf_mixed.autocasting import decisions, opaque, payoff, summary
 from tf_mixed.autocasting.decisions import Decision, LayerSetting, ProductId
 from tf_mixed.autocasting.fusion import clusters, pooling
 from tf_mixed.autocasting.products import (
@@ -21,27 +20,49 @@ from tf_mixed.autocasting.products import (
     calls,
     delayed_scales,
     multiplying,
-    slices,
     stored_products,
 )
 from tf_mixed.autocasting.products.callers import Requester
+from tf_mixed.autocasting.products.switches import Precision, Switch
 from tf_mixed.autocasting.weights import quantized, storage
 from tf_mixed.compare import modes
 from tf_mixed.compat import keras_layers, tf_graphs, tf_tapes, tf_traces
 from tf_mixed.graph import op_types, walk
 from tf_mixed.graph.call import Call
 
-Multiply = Callable[[], tf.Tensor]
-# Runs a product by one of two functions: in float32, or, unless it must stay so, in float16.
-Trial = Callable[[ProductId, Call, Multiply, Multiply | None], tf.Tensor]
-_TRIAL = contextvars.ContextVar[Trial | None]("trial", default=None)
+
+class TrialNotes(Protocol):
+    """The check's view of a model while that is traced."""
+
+    def switch_for(self, product: ProductId, call: Call, gains: bool) -> Switch:
+        """For a product that may run in float16. `gains` says whether it does, at this size."""
+
+    def product(self, layer: keras.Layer, call: Call, result: tf.Tensor) -> None:
+        """Learns of each product of the forward pass."""
+
+    def output(self, structure: Any) -> None:
+        """Learns what each of the outermost layers under `autocast` returns."""
+
+
+_TRIAL = contextvars.ContextVar[TrialNotes | None]("trial", default=None)
 
 
 @contextlib.contextmanager
-def on_trial(trial: Trial) -> Iterator[None]:
+def on_trial(trial: TrialNotes) -> Iterator[None]:
     """Hands each product of a model under `autocast` to `trial`, in this thread."""
     with scopes.assigned(_TRIAL, trial), tf_traces.traced_as(tf_traces.Version()):
         yield
+
+
+def _current_trial() -> TrialNotes | None:
+    return None if tf.executing_eagerly() else _TRIAL.get()  # a layer may build itself eagerly
+
+
+@tf.autograph.experimental.do_not_convert
+def after_call(outputs: Any) -> Any:
+    if (trial := _current_trial()) and not calls.is_handled():
+        trial.output(outputs)
+    return outputs
 
 
 @tf.autograph.experimental.do_not_convert
@@ -64,7 +85,7 @@ def around_call(
             yield
         return
     is_lossy = kwargs.get("reverse") and keras_layers.rounds_inputs_of_logits(layer)
-    if is_lossy and not keras_layers.in_stateless_scope() and tf_tapes.is_recorded(args):
+    if is_lossy and not modes.is_dry_run() and tf_tapes.is_recorded(args):
         warnings.warn(quantized.lost_gradient_message(layer), stacklevel=2)
     tf_traces.depend_on([setting.version])
     own, is_quantized = _LayerCall(layer, setting, log), keras_layers.is_quantized(layer)
@@ -72,7 +93,7 @@ def around_call(
         storage.read_as_float32(layer),
         calls.handled_by(calls.Handler(own.multiply, own.note, own.note_function), setting.version),
         quantized.keras_gradients_under(own.backward_context if is_quantized else None),
-        pooling.fused(setting.dtype != "float32"),
+        pooling.fused(setting.dtype != "float32" and not _TRIAL.get()),
         contextlib.nullcontext() if _TRIAL.get() else log.within_call(layer, args, kwargs),
     ):
         yield
@@ -97,8 +118,10 @@ class _LayerCall:
             return calls.run(call)
         call, (product, is_kept) = multiplying.with_known_width(call), self._next_product()
         decision = decisions.of_forward(self._layer, self._setting, call, requester, is_kept)
-        if trial := _TRIAL.get():
-            return _on_trial(trial, product, call, decision)
+        if trial := _current_trial():
+            result = self._run_on_trial(trial, product, call, decision, is_kept)
+            trial.product(self._layer, call, result)
+            return result
         delayed = delayed_scales.current() if self._setting.dtype == "float16" else None
         result = self._run(call, decision, delayed.next_number() if delayed else None)
         self._add(decision, callers.place_in_loop())
@@ -110,8 +133,8 @@ class _LayerCall:
 
         def multiply(call: Call, _: Requester) -> tf.Tensor:
             decision = decisions.of_quantized_gradient(self._setting, call, is_kept)
-            if trial := _TRIAL.get():
-                return _on_trial(trial, product, call, decision)
+            if trial := _current_trial():
+                return self._run_on_trial(trial, product, call, decision, is_kept)
             return self._run(call, decision)
 
         return lambda: calls.handled_by(calls.Handler(multiply), self._setting.version)
@@ -134,9 +157,16 @@ class _LayerCall:
         """Also whether it may be one that the check has moved."""
         self._is_exact &= tf_graphs.current_graph() is self._graph
         number, self._count = self._count, self._count + self._is_exact
-        kept = self._setting.kept
-        is_kept = number in kept if self._is_exact else any(other >= number for other in kept)
-        return ProductId(self._layer, number), is_kept
+        product = ProductId(self._layer, number, and_later=not self._is_exact)
+        return product, any(product.may_be(*other) for other in self._setting.kept)
+
+    def _run_on_trial(
+        self, trial: TrialNotes, product: ProductId, call: Call, decision: Decision, is_kept: bool
+    ) -> tf.Tensor:
+        could_gain = not decision.reason or decision.reason.startswith(payoff.TOO_SMALL)
+        if is_kept or not could_gain or self._setting.dtype != "float16":
+            return _in_float32(call)
+        return _narrow(trial.switch_for(product, call, gains=not decision.reason), call)
 
     def _run(self, call: Call, decision: Decision, number: int | None = None) -> tf.Tensor:
         if decision.reason:
@@ -154,15 +184,6 @@ class _LayerCall:
         self._log.add(decision, place_in_loop)
 
 
-def _on_trial(trial: Trial, product: ProductId, call: Call, decision: Decision) -> tf.Tensor:
-    def as_in_a_step() -> tf.Tensor:
-        with slices.as_if_compiled([w.shape for w in keras_layers.own_weights(product.layer)]):
-            return _narrow(tf.float16, call)
-
-    in_float16 = as_in_a_step if decision.dtype == "float16" else None
-    return trial(product, call, functools.partial(_in_float32, call), in_float16)
-
-
 def _in_float32(call: Call) -> tf.Tensor:
     if tf.executing_eagerly() and not tf_tapes.is_recorded(call.operands):
         return calls.run(call)  # a stored weight has been widened already, and no tape keeps that
@@ -170,7 +191,7 @@ def _in_float32(call: Call) -> tf.Tensor:
     return stored_products.multiply(tf.float32, stored) if stored else calls.run(call)
 
 
-def _narrow(dtype: tf.DType, call: Call, number: int | None = None) -> tf.Tensor:
+def _narrow(dtype: Precision, call: Call, number: int | None = None) -> tf.Tensor:
     if stored := stored_products.as_einsum(call):
         return stored_products.multiply(dtype, stored, number)
     return multiplying.multiply(dtype, call, number=number)

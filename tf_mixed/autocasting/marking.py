@@ -44,8 +44,10 @@ class _WrappedMethod:
         mark = vars(self.layer)[_MARK]
         with handling.around_call(self.layer, mark.setting, mark.log, args, kwargs):
             if equation := adapters.equation_of(self.layer):
-                return adapters.call(self.layer, equation, *args, **kwargs)
-            return self.method(*args, **kwargs)
+                outputs = adapters.call(self.layer, equation, *args, **kwargs)
+            else:
+                outputs = self.method(*args, **kwargs)
+        return handling.after_call(outputs)
 
 
 def marks_in(model: keras.Layer) -> dict[keras.Layer, tuple[LayerSetting, ProductLog]]:
@@ -73,15 +75,25 @@ def calls_behind(model: keras.Layer) -> set[object]:
 
 def kept_products(model: keras.Layer) -> list[ProductId]:
     settings = _settings_in(model).items()
-    return [ProductId(layer, number) for layer, s in settings for number in sorted(s.kept)]
+    return [ProductId(layer, *place) for layer, s in settings for place in sorted(s.kept)]
 
 
 def keep_in_float32(chosen: Iterable[ProductId]) -> None:
     """Until the next `set_dtype`. Each `tf.function` that has run their layers is traced anew."""
-    for layer, number in chosen:
-        mark = vars(layer)[_MARK]
-        setting = dataclasses.replace(mark.setting, kept=mark.setting.kept | {number})
-        _set_mark(layer, _Mark(setting, mark.log))
+    for layer, *place in chosen:
+        _change(layer, kept=vars(layer)[_MARK].setting.kept | {tuple(place)})
+
+
+def leave_in_float32(model: keras.Layer) -> None:
+    """As `keep_in_float32`, for all that waits for a check which cannot be made."""
+    for layer, setting in _settings_in(model).items():
+        if setting.check and setting.dtype == "float16":
+            _change(layer, dtype="float32", reason="it could not be compared with float32")
+
+
+def _change(layer: keras.Layer, **fields: Any) -> None:
+    mark = vars(layer)[_MARK]
+    _set_mark(layer, _Mark(dataclasses.replace(mark.setting, **fields), mark.log))
 
 
 def set_dtype(

@@ -6,14 +6,12 @@ pays if the product has more operations than that for each byte that narrowing a
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
 
 import keras
-import tensorflow as tf
 
-from tf_mixed import finite
+from tf_mixed import devices, finite
 from tf_mixed.autocasting.products import slices
 from tf_mixed.compare import modes
 from tf_mixed.compat import tf_tapes
@@ -31,6 +29,7 @@ _USES_IN_TRAINING = 3  # one forward product, and two backward
 _OPERATIONS_PER_TERM = 2  # a multiplication and an addition
 _UNKNOWN_LENGTH = 1024
 _LARGE_MODEL = 2**24  # weights
+TOO_SMALL = "it is too small to gain"
 
 
 class ModelSize:
@@ -73,7 +72,7 @@ def reason_for_float32(
         added = sum(_UNFUSED_OPERAND / n for n in uses) + _UNFUSED_RESULT / terms
     if min(uses) >= _FEWEST_USES and added * _ridge() <= _OPERATIONS_PER_TERM:
         return ""
-    return f"it is too small to gain{'' if is_fused else ' without XLA'}"
+    return TOO_SMALL if is_fused else f"{TOO_SMALL} without XLA"
 
 
 def _uses(call: Call, axes: Axes, index: int) -> int:
@@ -93,11 +92,4 @@ def _uses(call: Call, axes: Axes, index: int) -> int:
 
 
 def _ridge() -> int:
-    uses_tf32 = _has_tf32() and tf.config.experimental.tensor_float_32_execution_enabled()
-    return _RIDGE_WITH_TF32 if uses_tf32 else _RIDGE
-
-
-@functools.cache
-def _has_tf32() -> bool:
-    details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
-    return any(card.get("compute_capability", (0, 0)) >= (8, 0) for card in details)
+    return _RIDGE_WITH_TF32 if devices.uses_tf32() else _RIDGE

@@ -67,6 +67,11 @@ def of_step(data: Any) -> Batch:
     return Batch(*keras.utils.unpack_x_y_sample_weight(_of_first_replica(data)))
 
 
+def whole(data: Any) -> Batch:
+    """The data of a step as it is, in `x`. A custom step may take any structure."""
+    return Batch(keras.tree.map_structure(as_tensor_if_array, as_arrays(_of_first_replica(data))))
+
+
 def as_arrays(data: Any) -> Any:
     """With NumPy's arrays in place of others, such as pandas's. Nothing is read from a disk yet."""
     if isinstance(data, list) and data and all(isinstance(item, str) for item in data):
@@ -121,8 +126,9 @@ def fixed_size(model: keras.Layer) -> int | None:
     return next((tensor.shape[0] for tensor in keras_models.symbolic_inputs(model)), None)
 
 
-def can_be_cut(model: keras.Layer, batch: Batch) -> bool:
-    return batch.size > 1 and has_rows(batch) and not fixed_size(model)
+def has_free_rows(model: keras.Layer, batch: Batch) -> bool:
+    """Whether a choice of its rows may be a batch too."""
+    return bool(batch.size) and has_rows(batch) and not fixed_size(model)
 
 
 def rows_of(batch: Batch, rows: np.ndarray) -> Batch:

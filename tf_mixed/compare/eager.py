@@ -1,4 +1,8 @@
-"""Runs a model eagerly, with the same noise each time, and takes back what it writes."""
+"""Runs a model eagerly, with the same noise each time, and takes back what it writes to variables.
+
+This is for runs that must see each layer and each op, under many policies, and so would each need
+a trace of their own. Any other run beside float32 is an `isolated.Program`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,6 @@ import contextlib
 import contextvars
 import functools
 import inspect
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,14 +46,9 @@ def repeatable() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_effects() -> Iterator[None]:
-    """Also `repeatable`. A stateless scope misses TensorFlow's variables, and other generators."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    try:
-        with variables_restored(), on_first_replica(), repeatable():
-            yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+    """Also `repeatable`. A stateless scope misses TensorFlow's own variables."""
+    with variables_restored(), on_first_replica(), repeatable():
+        yield
 
 
 def _eager_in_a_run(original: property) -> property:

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tf_mixed import scopes
-from tf_mixed.compat import tf_traces
+from tf_mixed.compat import keras_layers, tf_traces
 
 
 class Mode(NamedTuple):
     is_suspended: bool = False
     ignores_cost: bool = False
+    is_isolated: bool = False
 
 
 _MODE = contextvars.ContextVar("mode", default=Mode())  # noqa: B039  (it is immutable)
@@ -21,6 +22,11 @@ _MODE = contextvars.ContextVar("mode", default=Mode())  # noqa: B039  (it is imm
 
 def current() -> Mode:
     return _MODE.get()
+
+
+def is_dry_run() -> bool:
+    """Whether the model runs only to be looked at, or for its shapes. Other ranks may not do so."""
+    return current().is_isolated or keras_layers.in_stateless_scope()
 
 
 def suspended() -> contextlib.AbstractContextManager[None]:
@@ -31,6 +37,11 @@ def suspended() -> contextlib.AbstractContextManager[None]:
 def cost_ignored() -> contextlib.AbstractContextManager[None]:
     """Has products run narrow whatever they cost, so that a few examples stand for a full batch."""
     return _in_mode(current()._replace(ignores_cost=True))
+
+
+def isolated() -> contextlib.AbstractContextManager[None]:
+    """For a trace that will run as `isolated.py` describes: uncompiled, and on one rank alone."""
+    return _in_mode(current()._replace(is_isolated=True))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -14,7 +15,7 @@ import tensorflow as tf
 from tf_mixed import floats, scopes
 from tf_mixed.compare import probe
 from tf_mixed.compare.batches import Batch
-from tf_mixed.compat import keras_models, patches
+from tf_mixed.compat import keras_models, patches, tf_graphs
 from tf_mixed.errors import UserError
 
 Loss = Callable[[Batch, Any], tf.Tensor]
@@ -26,8 +27,9 @@ def own_loss(model: keras.Model) -> Loss:
     return lambda batch, outputs: model.compute_loss(batch.x, batch.y, outputs, batch.sample_weight)
 
 
-def choose(model: keras.Model, loss: Any, batch: Batch, outputs: Any) -> tuple[Loss, str | None]:
-    """The loss, and its name if it had to be guessed."""
+def choose(model: keras.Model, loss: Any, batch: Batch) -> tuple[Loss, str | None]:
+    """The loss, and its name if it had to be guessed. It builds the model."""
+    outputs = probe.first_outputs(model, batch.x)
     if loss is not None:
         return _summed(model, loss), None
     compiled = keras_models.compiled_with(model, "loss") is not None
@@ -37,7 +39,7 @@ def choose(model: keras.Model, loss: Any, batch: Batch, outputs: Any) -> tuple[L
         return own_loss(model), None
     if batch.y is None:
         return _summed(model, lambda _, output: tf.square(output)), "the mean square of the outputs"
-    targets, output = keras.tree.flatten(batch.y), probe.float_tensors(outputs)[0].numpy()
+    targets, output = keras.tree.flatten(batch.y), outputs(with_python=True)[0]
     if (
         len(targets) == 1
         and targets[0].dtype.is_integer
@@ -112,17 +114,6 @@ def through_call(model: keras.Model, loss: Loss | None, training: bool = True) -
     return objective
 
 
-def of_training(model: keras.Model) -> Objective:
-    """What `fit` would minimize."""
-    if keras_models.has_own_train_step(model):
-        return through_train_step(model)
-    return through_call(model, own_loss(model))
-
-
-def added_losses(model: keras.Layer) -> Loss:
-    return lambda *_: tf.add_n([0.0, *(tf.reduce_sum(floats.widened(x)) for x in model.losses)])
-
-
 def any_loss(model: keras.Model) -> Loss:
     """Stands in for an unknown loss, and sends a gradient to every output."""
 
@@ -138,7 +129,7 @@ def any_loss(model: keras.Model) -> Loss:
 
 def through_train_step(model: keras.Model) -> Objective:
     """Runs the step, and notes each loss that it differentiates. Its optimizers do nothing."""
-    if not (optimizers := keras_models.optimizers_of(model)):
+    if not keras_models.optimizers_of(model):
         raise UserError(
             "The model has no `call`, so it can run only through its `train_step`. Compile it "
             "first, or pass one of its parts."
@@ -156,12 +147,7 @@ def through_train_step(model: keras.Model) -> Objective:
             return tf.nest.pack_sequence_as(sources, [tf.zeros_like(w) for w in weights])
 
         with contextlib.ExitStack() as stack:
-            for optimizer in optimizers:
-                for name in ("apply", "apply_gradients", "apply_unscaled"):
-                    stack.enter_context(scopes.shadowed(optimizer, name, lambda *a, **k: None))
-                for name in ("scale_loss", "unscale_gradients"):
-                    stack.enter_context(scopes.shadowed(optimizer, name, lambda x, *a, **k: x))
-            stack.enter_context(scopes.shadowed(model, "compute_metrics", lambda *a, **k: {}))
+            stack.enter_context(optimizers_idle(model, lambda *_: None))
             stack.enter_context(patches.installed(patches.TAPE_GRADIENT, _with_stand_in))
             stack.enter_context(scopes.assigned(_STAND_IN, gradient))
             model.train_step(keras.utils.pack_x_y_sample_weight(*batch))
@@ -175,6 +161,37 @@ def through_train_step(model: keras.Model) -> Objective:
     return objective
 
 
+@contextlib.contextmanager
+def optimizers_idle(model: keras.Model, apply: Callable[[Any, Any], None]) -> Iterator[None]:
+    """The model's optimizers scale nothing, and hand `apply` the gradients and their weights."""
+
+    outermost = tf_graphs.function_graph()
+
+    @tf.autograph.experimental.do_not_convert
+    def apply_lists(own: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> None:
+        # A `tf.function` inside the step may create variables only in this, its first trace.
+        if not own.built and tf_graphs.function_graph() is not outermost:
+            with keras.name_scope(own.name, caller=own):
+                own.build(list(trainable_variables))
+            own.built = True
+        apply(grads, trainable_variables)
+
+    @tf.autograph.experimental.do_not_convert
+    def apply_pairs(own: keras.Optimizer, grads_and_vars: Any, **_: Any) -> None:
+        apply_lists(own, *zip(*grads_and_vars, strict=True))
+
+    methods: dict[str, Any] = {
+        **dict.fromkeys(("apply", "apply_unscaled"), apply_lists),
+        **dict.fromkeys(("scale_loss", "unscale_gradients"), lambda own, x, *a, **k: x),
+        "apply_gradients": apply_pairs,
+    }
+    with contextlib.ExitStack() as stack:
+        for own in keras_models.optimizers_of(model):
+            for name, method in methods.items():
+                stack.enter_context(scopes.shadowed(own, name, functools.partial(method, own)))
+        yield
+
+
 def _with_stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
     @tf.autograph.experimental.do_not_convert
     def gradient(tape: tf.GradientTape, target: Any, sources: Any, *a: Any, **k: Any) -> Any:
@@ -182,21 +199,3 @@ def _with_stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(tape, target, sources, *a, **k) if found is None else found
 
     return gradient
-
-
-def gradients(
-    tape: tf.GradientTape,
-    terms: Sequence[Term],
-    weights: Sequence[tf.Variable],
-    tensors: Sequence[tf.Tensor] = (),
-    scale: Any = None,
-) -> tuple[list[Any], list[Any]]:
-    """At `weights` and at `tensors`, summed over the terms. Several need a persistent tape."""
-    sums: dict[int, Any] = {}
-    for loss, own in terms:
-        sources = list({id(source): source for source in (*own, *tensors)}.values())
-        seed = None if scale is None else tf.ones_like(loss) * tf.cast(scale, loss.dtype)
-        for source, found in zip(sources, tape.gradient(loss, sources, seed), strict=True):
-            if found is not None:
-                sums[id(source)] = tf.add(sums[id(source)], found) if id(source) in sums else found
-    return [sums.get(id(w)) for w in weights], [sums.get(id(t)) for t in tensors]

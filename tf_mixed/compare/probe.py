@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_mixed import devices, scopes, transactions
-from tf_mixed.compare import layer_names, modes
+from tf_mixed.compare import isolated, layer_names, leaks, modes
 from tf_mixed.compat import keras_layers, keras_models, tf_graphs, tf_traces
 
 Observer = Callable[[keras.Layer, list[tf.Tensor], list[tf.Tensor]], None]
@@ -41,14 +43,16 @@ def watching(
     """Calls `enter(layer, inputs)` before each layer, and `observe(layer, inputs, outputs)` after.
 
     Changes of state go to the scope that it yields. Dropout and other noise are off, since their
-    draws depend on the float format.
+    draws depend on the float format. Other threads call the layers as they are.
     """
-    graph = tf_graphs.current_graph()
+    graph, thread = tf_graphs.current_graph(), threading.get_ident()
 
     def watched(layer: keras.Layer) -> Callable[..., Any]:
         call = getattr(layer, keras_layers.method_that_runs(layer))
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return call(*args, **kwargs)
             if kwargs.get("training") and draws_random_numbers(layer):
                 kwargs["training"] = False
             # Tensors in the body of a loop, such as a recurrent cell's, are out of reach.
@@ -132,18 +136,31 @@ def build(model: keras.Model, x: Any) -> None:
         model(keras.tree.map_structure(lambda t: keras.KerasTensor(t.shape, t.dtype.name), x))
 
 
-def build_by(model: keras.Layer, function: Callable[[], Any]) -> None:
-    """Creates whatever weights `model` still lacks, by tracing a function that uses it."""
-    if not all(layer.built for layer in keras_layers.all_layers(model)):
-        with modes.suspended():
-            tf.function(lambda: function() and None, autograph=False).get_concrete_function()
+def traced(model: keras.Layer, function: Callable[..., Any], *data: Any) -> isolated.Program:
+    """A program for the float tensors that it returns. That creates the weights which it uses."""
+    with leaks.taken_back(model):
+        return isolated.Program(lambda *x: {"outputs": float_tensors(function(*x))}, *data)
 
 
-def first_outputs(model: keras.Model, x: Any) -> Any:
-    """Runs `model` on `x`. That builds it if need be, and changes nothing else."""
+def trace_or_run(model: keras.Layer, x: Any, training: bool) -> Callable[..., list[Any]]:
+    """Has the model's code see `x`, and returns a function that gives its float outputs.
+
+    A model that cannot be traced runs eagerly. That also raises the clearest error.
+    """
+    call = functools.partial(model, training=training)
+    with contextlib.suppress(Exception):
+        program = traced(model, call, x)
+        return lambda with_python=False: program.run(None, x, with_python=with_python)["outputs"]
+    with watching(model):
+        outputs = [tensor.numpy() for tensor in float_tensors(call(x))]
+    return lambda with_python=False: outputs
+
+
+def first_outputs(model: keras.Model, x: Any) -> Callable[..., list[Any]]:
+    """As `trace_or_run`, in float32. That builds the model if need be, and changes nothing else."""
     build(model, x)
-    with in_float32(model), watching(model):
-        return model(x, training=False)
+    with in_float32(model):
+        return trace_or_run(model, x, training=False)
 
 
 def draws_random_numbers(layer: keras.Layer) -> bool:

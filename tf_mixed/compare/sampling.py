@@ -8,18 +8,24 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed.compat import tf_tapes
-
 _FILLER = 1e4  # a value this large, and this far above the small ones, may be a mask
 NOT_FINITE = 1e3  # stands for the error of such a value
 
 
-def sample(tensor: tf.Tensor, most: int) -> np.ndarray:
-    """The same entries of every tensor of this size. Only those leave the device."""
-    with tf_tapes.not_recorded():
-        flat = tf.reshape(tensor, [-1])
-        values = (flat if len(flat) <= most else tf.gather(flat, places(len(flat), most))).numpy()
-    return np.asarray(values, "float64" if tensor.dtype.is_floating else None)
+def sample(tensor: tf.Tensor, most: int) -> tf.Tensor:
+    """The same entries of every tensor of this size. Their number is known in a graph too."""
+    flat, size = tf.reshape(tensor, [-1]), tensor.shape.num_elements()
+    if size is not None:
+        return flat if size <= most else tf.gather(flat, places(size, most))
+    shares = np.random.default_rng(0).random(most)
+    indices = tf.cast(shares * tf.cast(tf.size(flat, tf.int64), tf.float64), tf.int64)
+    return tf.gather(tf.concat([flat, tf.zeros(1, flat.dtype)], 0), indices)  # it may be empty
+
+
+def as_compared(values: np.ndarray) -> np.ndarray:
+    """Floats in a type whose squares stay in range."""
+    values = np.r_[values.real, values.imag] if values.dtype.kind == "c" else values
+    return values.astype("float64") if values.dtype.kind == "f" else values
 
 
 @functools.lru_cache(256)
@@ -42,6 +48,8 @@ def error(found: np.ndarray, exact: np.ndarray, least: float = 0.0) -> float:
         return NOT_FINITE
     if not (sizes := np.abs(exact)).any():
         return 0.0
+    if sizes.max() < _FILLER:
+        return min(NOT_FINITE, relative_error(found, exact, least))
     # A filler such as -1e9 would hide the error in all the real values.
     is_real = sizes < _FILLER * max(float(np.percentile(sizes[sizes > 0], 10)), 1)
     pairs = ((found, exact), (found[is_real], exact[is_real]))
@@ -54,4 +62,4 @@ def relative_error(found: np.ndarray, exact: np.ndarray, least: float = 0.0) -> 
 
 
 def rms(values: np.ndarray) -> float:
-    return math.sqrt(np.mean(np.square(values))) if values.size else 0.0
+    return math.sqrt(np.square(values, dtype=float).sum() / values.size) if values.size else 0.0

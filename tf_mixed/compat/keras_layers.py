@@ -35,6 +35,12 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
+def all_metrics(model: keras.Layer) -> list[keras.Metric]:
+    """Those that its layers hold, and the members of those that `compile` has made."""
+    found = list(model.metrics)
+    return found + [member for metric in found for member in getattr(metric, "metrics", ())]
+
+
 def is_keras_layer(layer: keras.Layer) -> bool:
     """Whether it is exactly one of Keras's own layers, and no model."""
     return type(layer).__module__.startswith("keras.src.layers")
@@ -79,6 +85,19 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
 def own_statistics(layer: keras.Layer) -> list[keras.Variable]:
     """Own weights that were created non-trainable, as opposed to frozen later."""
     return list(layer._non_trainable_variables)
+
+
+def own_losses(layer: keras.Layer) -> list[Any]:
+    """The very list of what `add_loss` was given in the latest call."""
+    losses: list[Any] = layer._losses
+    return losses
+
+
+def depends_on_training(layer: keras.Layer) -> bool:
+    """Whether its `call` takes `training`, and does more with it than to hand it on."""
+    is_container = isinstance(layer, keras.Sequential | keras.Function)
+    is_plain = type(layer) in (keras.layers.Dense, keras.layers.EinsumDense)
+    return bool(layer._call_has_training_arg) and not (is_container or is_plain)
 
 
 def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:

@@ -57,11 +57,17 @@ def build_symbolically(model: keras.Model, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def loss_in_evaluation(model: keras.Model, outputs: Any, x: Any, y: Any, weights: Any) -> Any:
+    """As `test_step` computes it. A `compute_loss` of the user's may lack `training`."""
+    return model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=weights, training=False)
+
+
 def replace_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
     """Changes a compiled model's optimizer, also in what `model.save` will write."""
     model.optimizer = model._compile_config.config["optimizer"] = optimizer
     model.train_function = None
 
 
-def has_own_train_step(model: keras.Model) -> bool:
-    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+def has_own_step(model: keras.Model, name: str) -> bool:
+    """Whether its `train_step`, `test_step` or `predict_step` is another than Keras's."""
+    return getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name)

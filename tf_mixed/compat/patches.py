@@ -38,6 +38,7 @@ _FUNCTIONS = f"{_TF}.eager.polymorphic_function"
 _CACHE = "tensorflow.core.function.polymorphism.function_cache.FunctionCache"
 FIT, EVALUATE = "keras.Model.fit", "keras.Model.evaluate"
 MAKE_TRAIN_FUNCTION = "keras.Model.make_train_function"
+MAKE_OTHER_FUNCTIONS = ("keras.Model.make_test_function", "keras.Model.make_predict_function")
 TRAIN_BEGIN = "keras.callbacks.CallbackList.on_train_begin"
 CACHE_LOOKUP, CACHE_ADD = f"{_CACHE}.lookup", f"{_CACHE}.add"
 TRACE_CONTEXT = f"{_FUNCTIONS}.function_context.make_function_context"
@@ -53,7 +54,7 @@ TAPE_GRADIENT = "tensorflow.GradientTape.gradient"
 
 TABLE = (
     Patch(
-        f"{FIT} {EVALUATE} {MAKE_TRAIN_FUNCTION} {TRAIN_BEGIN}",
+        f"{FIT} {EVALUATE} {MAKE_TRAIN_FUNCTION} {' '.join(MAKE_OTHER_FUNCTIONS)} {TRAIN_BEGIN}",
         Scope.PROCESS,
         "optimizers autocast horovod diagnose",
         "An optimizer or a layer is never shown the model that holds it, nor a callback its list.",
@@ -113,8 +114,8 @@ TABLE = (
         TruncatedNormal StatelessRandomUniformV2 StatelessRandomNormalV2
         StatelessTruncatedNormalV2""",
         Scope.BLOCK,
-        "autocast diagnose to_mixed guard horovod",
-        "A run beside float32 is eager, repeats its draws, finds a step's losses, and is undone.",
+        "diagnose to_mixed guard horovod",
+        "A trial of layers is eager, repeats its draws, finds a step's losses, and is undone.",
     ),
     Patch(
         "call quantized_call quantize",
@@ -123,14 +124,13 @@ TABLE = (
         "A layer's products are diverted, or its tensors watched, while it runs.",
     ),
     Patch(
-        "train_function train_step _get_metrics_result_or_logs",
+        "train_function test_function predict_function train_step _get_metrics_result_or_logs",
         Scope.INSTANCE,
         "optimizers autocast guard horovod",
-        "The runner takes the steps of `fit`, and callbacks edit the logs of an epoch.",
+        "The runner takes the steps of `fit`, the check sees batches, and callbacks edit logs.",
     ),
     Patch(
-        """apply apply_gradients apply_unscaled scale_loss unscale_gradients compute_metrics
-        get_config""",
+        "apply apply_gradients apply_unscaled scale_loss unscale_gradients get_config",
         Scope.INSTANCE,
         "autocast diagnose to_mixed",
         "For a while, a custom step updates nothing, or a model gives its whole config.",

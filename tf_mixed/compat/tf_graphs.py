@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import handle_data_util
+from tensorflow.python.ops import handle_data_util, resource_variable_ops
 
 
 def current_graph() -> Any:
@@ -73,3 +73,10 @@ def held_dtype(handle: tf.Tensor) -> tf.DType | None:
     """That of a variable, or of a tensor list's elements. None for other handles, or if unknown."""
     elements = handle_data_util.get_resource_handle_data(handle).shape_and_type
     return tf.as_dtype(elements[0].dtype) if len(elements) == 1 and elements[0].dtype else None
+
+
+def new_variable(value: tf.Tensor) -> tf.Tensor:
+    """The handle of a variable that lives as long as the handle does. No strategy mirrors it."""
+    handle = resource_variable_ops.eager_safe_variable_handle(value, value.shape, None, "", False)
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    return handle

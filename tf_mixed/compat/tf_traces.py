@@ -92,7 +92,7 @@ def _as_traces_hold(source: Any) -> list[Any]:
         return [copy.handle for copy in getattr(source, "values", [source])]
 
 
-def _is_stale(trace: Any) -> bool:
+def is_stale(trace: Any) -> bool:
     traced, checked = vars(trace).get(_TRACED, (0, None))
     if checked == (now := _latest_change):
         return False
@@ -120,10 +120,10 @@ def _install() -> None:
 
     def without_stale(lookup: Any) -> Any:
         def lookup_fresh(cache: Any, function_type: Any, context: Any = None) -> Any:
-            if (trace := lookup(cache, function_type, context)) is not None and _is_stale(trace):
+            if (trace := lookup(cache, function_type, context)) is not None and is_stale(trace):
                 # Drop those for other shapes too, or the new trace would be generalized to them.
                 for (own_context, own_type), other in list(cache._primary.items()):
-                    if other is trace or (own_context == context and _is_stale(other)):
+                    if other is trace or (own_context == context and is_stale(other)):
                         cache.delete(own_type, own_context)
                 trace = lookup(cache, function_type, context)
             if trace is not None:

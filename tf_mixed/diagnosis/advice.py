@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import keras
 
 from tf_mixed.autocasting import marking
-from tf_mixed.autocasting.check import product_check
-from tf_mixed.autocasting.check.product_search import Fault
+from tf_mixed.autocasting.check import messages
+from tf_mixed.autocasting.check.search import Fault
 from tf_mixed.autocasting.weights import quantized, storage, widening
 from tf_mixed.compare import layer_names
 from tf_mixed.compat import keras_layers, keras_models, keras_optimizers
@@ -81,15 +81,13 @@ def _worst(layers: Sequence[LayerReport], method: str) -> tuple[float, str]:
 
 
 def _about_rounding(model: keras.Model, rounding: Sequence[Fault]) -> list[str]:
-    sentences = [product_check.cause(model, fault) for fault in rounding]
+    sentences = [messages.cause(model, fault) for fault in rounding]
     if any(fault.products for fault in rounding):
         sentences.append(
-            "Under `autocast`, `fit` moves those products to float32 by itself. For inference, "
-            "give this data to `autocast` as its `sample`."
+            "Under `autocast`, Keras's methods move those products to float32 by themselves. For "
+            "direct calls, give this data to `autocast` as its `sample`."
         )
-    elif rounding and not rounding[-1].with_tf32:
-        sentences.append("Keep this model in float32.")
-    return [*sentences, *[text for o in rounding if (text := product_check.about_tf32(o))][:1]]
+    return [*sentences, *[text for o in rounding if (text := messages.about_tf32(o))][:1]]
 
 
 def why_only_autocast(model: keras.Model) -> str:
@@ -209,7 +207,7 @@ def warnings_for(
             "optimizer's `clipnorm` or `clipvalue`."
         )
     if measured.is_random:
-        found.append("Two float32 runs differ, so the errors include the model's own randomness.")
+        found.append("The model draws random numbers, so the errors may include that noise.")
     if measured.fallback_ops:
         found.append(
             f"These ops fall back to the outer scale, since they are not known to be linear: "

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from tf_mixed import floats, progress, transactions
-from tf_mixed.autocasting.check import product_check
-from tf_mixed.autocasting.check.product_search import Fault
-from tf_mixed.autocasting.weights import storage
-from tf_mixed.compare import batches, layer_names, objectives, probe
+from tf_mixed.autocasting import marking
+from tf_mixed.autocasting.check import subjects
+from tf_mixed.autocasting.check.checker import Checker, IncomparableError
+from tf_mixed.autocasting.check.search import Fault
+from tf_mixed.autocasting.weights import storage, widening
+from tf_mixed.compare import batches, layer_names, modes, objectives, probe
 from tf_mixed.compare.batches import Batch
 from tf_mixed.compare.objectives import Objective
+from tf_mixed.compat import keras_layers
 from tf_mixed.diagnosis import advice, measure, passes, remedy
 from tf_mixed.diagnosis.report import LayerReport, Report
 from tf_mixed.errors import UserError
@@ -49,7 +54,7 @@ def diagnose(
         data = batches.first_batches(model, x, y, batch_size, steps)
         if reason := advice.why_only_autocast(model):
             probe.build(model, data[0].x)
-            stack.enter_context(product_check.as_under_autocast(model))
+            stack.enter_context(_as_under_autocast(model))
         stack.enter_context(transactions.undone())
         if storage.is_cheap_to_promote(model):
             storage.promote_trained(model)
@@ -59,10 +64,14 @@ def diagnose(
 def _report(model: keras.Model, data: list[Batch], loss: Any, reason: str) -> Report:
     """`reason` says why the model is under `autocast`, unless the user has put it there."""
     objective, guess = _objective(model, loss, data[0])
+    with probe.in_float32(model):  # the trace also builds what is not built
+        effect = probe.traced(
+            model, functools.partial(_watched, model, objective), data[0]
+        ).lasting_effect()
     half = measure.float16_policies(model)
     progress.stage("trying layers in float32")
-    advised = remedy.find(model, objective, half, data)
-    measured = measure.measure(model, objective, advised.runnable, data)
+    advised = remedy.find(model, objective, {} if effect else half, data)
+    measured = measure.measure(model, objective, half if effect else advised.runnable, data)
     rounding = _harmful_rounding(model, objective, data) if measured.reference_is_finite else []
 
     paths = {**layer_names.layer_paths(model), model: model.name}
@@ -80,6 +89,11 @@ def _report(model: keras.Model, data: list[Batch], loss: Any, reason: str) -> Re
     harmed = [paths[product.layer] for fault in rounding for product in fault.products]
     float32_layers = list(dict.fromkeys([*advised.float32_layers, *harmed]))
     warnings = advice.warnings_for(model, measured, paths)
+    if effect and half:
+        warnings.append(
+            f"No layer was tried in float32. That runs the model eagerly, and its op {effect} "
+            "would have a lasting effect each time."
+        )
     if guess:
         warnings.append(f"The model has no loss, so {guess} was used. Compile it, or pass `loss`.")
     examples = sum(batch.size for batch in data)
@@ -89,23 +103,47 @@ def _report(model: keras.Model, data: list[Batch], loss: Any, reason: str) -> Re
     )
 
 
+def _watched(model: keras.Model, objective: Objective, batch: Batch) -> None:
+    with probe.watching(model):
+        objective(batch)
+
+
 def _harmful_rounding(model: keras.Model, objective: Objective, data: list[Batch]) -> list[Fault]:
     """What `fit` would find under `autocast`. Any way to use float16 rounds those products too."""
-    with product_check.as_under_autocast(model):
-        return product_check.Checker(model).check_all(objective, data, 1, probe.has_call(model))
+
+    def losses(batch: Batch) -> list[Any]:
+        return [term.loss for term in objective(subjects.unpacked(batch))[1]]
+
+    has_call, checker, faults = probe.has_call(model), Checker(model), []
+    choices = [subjects.of_loss(model, "loss", losses)] if has_call else subjects.of_training(model)
+    with _as_under_autocast(model), modes.cost_ignored(), contextlib.suppress(IncomparableError):
+        for batch in map(subjects.as_step_data, data):
+            faults += checker.check(choices, batch)
+            faults += checker.check_inference(batch) if has_call else []
+    return faults
+
+
+@contextlib.contextmanager
+def _as_under_autocast(model: keras.Layer) -> Iterator[None]:
+    """Whatever its policies. Products that are moved to float32 meanwhile go back afterwards."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(transactions.undone())
+        if not marking.is_on(model):
+            widening.widen(model)
+            stack.enter_context(probe.under_float32_policies(model))
+            raw = keras_layers.preprocessing_layers(model)
+            marking.set_dtype(model, "float16", dict.fromkeys(raw, "it preprocesses"))
+        yield
 
 
 def _objective(model: keras.Model, loss: Any, batch: Batch) -> tuple[Objective, str | None]:
     """The objective, and the name of its loss if that had to be guessed."""
     if probe.has_call(model):
-        function, guess = objectives.choose(model, loss, batch, probe.first_outputs(model, batch.x))
+        function, guess = objectives.choose(model, loss, batch)
         return objectives.through_call(model, function), guess
     if loss is not None:
         raise UserError("The model has no `call`, so its `train_step` sets the loss. Omit `loss`.")
-    objective = objectives.through_train_step(model)
-    with probe.in_float32(model), probe.watching(model):
-        objective(batch)  # builds what is not built
-    return objective, None
+    return objectives.through_train_step(model), None
 
 
 def _overflows(layer: keras.Layer, measured: measure.Measurements, in_float16: bool) -> bool:

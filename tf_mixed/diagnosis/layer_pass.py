@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -24,42 +26,67 @@ class Point(NamedTuple):
 
 
 class LayerPass:
-    """Within `watching`, call `forward` once, and then `backward` for any number of scales.
+    """Runs an objective. Each of its terms gets a forward pass of its own, as cuDNN demands.
 
     Attributes:
         tensors: The inputs and outputs of the layers, in the order of the forward pass. They are
-            kept only if it `goes_backward`.
+            kept only for a backward pass.
+        at_weights: The gradient of each trainable weight, or None.
+        at_points: The gradients at `tensors`, for those that were asked for and have one.
         stack: The model, and the layers that are running.
-        scale: That of the latest backward pass, or None before the first.
+        is_backward: Whether a backward pass is running.
+        is_repeat: Whether the forward pass is running again, for a further term.
     """
 
-    def __init__(self, model: keras.Model, goes_backward: bool = True) -> None:
-        self.model, self._goes_backward = model, goes_backward
+    def __init__(self, model: keras.Model, scale: Any = None) -> None:
+        """`scale` is that of the backward pass, and None leaves that out."""
+        self.model, self.scale = model, scale
         self.tensors: dict[Point, tf.Tensor] = {}
+        self.at_weights: list[Any] = [None] * len(model.trainable_weights)
+        self.at_points: dict[Point, Any] = {}
         self.stack = [model]
-        self.scale: Any = None
-        self.counts: collections.Counter[Point] = collections.Counter()
+        self.is_backward = self.is_repeat = False
+        self._counts = collections.Counter[Point]()
+
+    def run(
+        self,
+        objective: objectives.Objective,
+        batch: Batch,
+        is_wanted: Callable[[Point], bool] = lambda _: True,
+    ) -> None:
+        for number in itertools.count():
+            self.is_backward, self.is_repeat = False, bool(number)
+            self._counts.clear()
+            with self.watching():
+                # A recurrent layer in a function has gradients only under a persistent tape.
+                with tf.GradientTape(True, self.scale is not None) as tape:
+                    outputs, terms = objective(batch)
+                self._note_all(self.model, "output", outputs)
+                self._note_all(self.model, "loss", [term.loss for term in terms])
+                if self.scale is not None and terms:
+                    self._backward(tape, terms[number], list(filter(is_wanted, self.tensors)))
+            if self.scale is None or number + 1 >= len(terms):
+                return
 
     def watching(self) -> contextlib.AbstractContextManager[keras.StatelessScope]:
         # A layer that runs in the backward pass is being recomputed, and was seen already.
         return probe.watching(
             self.model,
-            lambda layer, _, outputs: self.leave(layer, outputs) if self.scale is None else None,
-            lambda layer, inputs: self.enter(layer, inputs) if self.scale is None else None,
+            lambda layer, _, outputs: None if self.is_backward else self.leave(layer, outputs),
+            lambda layer, inputs: None if self.is_backward else self.enter(layer, inputs),
         )
 
-    def forward(self, objective: objectives.Objective, batch: Batch) -> None:
-        self._tape = tf.GradientTape(persistent=True, watch_accessed_variables=self._goes_backward)
-        with self._tape:
-            outputs, self._terms = objective(batch)
-        self._note_all(self.model, "output", outputs)
-        self._note_all(self.model, "loss", [term.loss for term in self._terms])
-
-    def backward(self, scale: Any, points: list[Point]) -> tuple[list[Any], list[Any]]:
-        """The gradients of the trainable weights, and those at `points`, all times `scale`."""
-        self.scale, weights = scale, objectives.weights_of(self.model)
-        tensors = [self.tensors[point] for point in points]
-        return objectives.gradients(self._tape, self._terms, weights, tensors, scale)
+    def _backward(self, tape: tf.GradientTape, term: objectives.Term, points: list[Point]) -> None:
+        self.is_backward, tensors = True, [self.tensors[point] for point in points]
+        sources = {id(source): source for source in (*term.weights, *tensors)}
+        seed = tf.ones_like(term.loss) * tf.cast(self.scale, term.loss.dtype)
+        gradients = tape.gradient(term.loss, list(sources.values()), seed)
+        found = dict(zip(sources, gradients, strict=True))
+        for index, weight in enumerate(objectives.weights_of(self.model)):
+            self.at_weights[index] = _sum(self.at_weights[index], found.get(id(weight)))
+        for point, tensor in zip(points, tensors, strict=True):
+            if found[id(tensor)] is not None:
+                self.at_points[point] = _sum(self.at_points.get(point), found[id(tensor)])
 
     def enter(self, layer: keras.Layer, inputs: list[tf.Tensor]) -> None:
         self.stack.append(layer)
@@ -70,13 +97,20 @@ class LayerPass:
         self._note_all(layer, "output", outputs)
 
     def note(self, point: Point, tensor: tf.Tensor) -> None:
-        if point.what != "loss" and self._goes_backward:
+        if point.what != "loss" and self.scale is not None:
             self.tensors[point] = tensor
-
-    def numbered(self, point: Point) -> Point:
-        self.counts[point] += 1
-        return point._replace(repeat=self.counts[point] - 1)
 
     def _note_all(self, layer: keras.Layer, what: str, tensors: list[tf.Tensor]) -> None:
         for tensor in tensors:
-            self.note(self.numbered(Point(layer, what, False, 0)), tensor)
+            self.note(numbered(Point(layer, what, False, 0), self._counts), tensor)
+
+
+def numbered(point: Point, counts: collections.Counter[Point]) -> Point:
+    counts[point] += 1
+    return point._replace(repeat=counts[point] - 1)
+
+
+def _sum(first: Any, second: Any) -> Any:
+    if first is None or second is None:
+        return second if first is None else first
+    return tf.add(first, second)

@@ -153,9 +153,10 @@ class _Meter:
         self, batch: Batch, reference: list[Any], layers: dict[keras.Layer, LayerRanges]
     ) -> None:
         """In float32 a power of two changes no digit of a linear backward pass."""
-        if distorted := self._changed_by(FIRST_SCALE, batch, reference, layers):
-            self.result.is_random = bool(self._changed_by(1.0, batch, reference, layers))
-            self.result.distorted = None if self.result.is_random else distorted[-1]
+        distorted = self._changed_by(FIRST_SCALE, batch, reference, layers)
+        is_unsteady = bool(distorted and self._changed_by(1.0, batch, reference, layers))
+        self.result.is_random = is_unsteady or self.exact.is_random
+        self.result.distorted = distorted[-1] if distorted and not is_unsteady else None
 
     def _changed_by(
         self,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import tensorflow as tf
 from tf_mixed.compare import eager, objectives, probe, sampling
 from tf_mixed.compare.batches import Batch
 from tf_mixed.compat import keras_layers, tf_tapes
-from tf_mixed.diagnosis.layer_pass import LayerPass, Point
+from tf_mixed.diagnosis.layer_pass import LayerPass, Point, numbered
 from tf_mixed.errors import UserError
 from tf_mixed.optimizers.gradients import values_of
 
@@ -76,59 +77,59 @@ def record(
     with_ops: bool = False,
 ) -> Recording:
     """The backward pass runs at the first of `scales` that gives finite gradients, or the last."""
-    recorder = _Recorder(model, bool(scales))
-    with (
-        eager.repeatable(),
-        recorder.watching() as recorder.state,
-        tf_tapes.after_each_op(recorder.note_op) if with_ops else contextlib.nullcontext(),
-    ):
-        try:
-            recorder.run(objective, batch, scales)
-        except UserError:
-            raise
-        except _TYPE_ERRORS as error:
-            result, backward = recorder.result, recorder.scale is not None
-            result.error = error
-            result.failed_at = Point(recorder.stack[-1], "error", backward, len(result.points))
-    return recorder.result
+    for scale in [*scales] or [0.0]:
+        result = _Recorder(model, scale or None).record(objective, batch, with_ops)
+        of_weights = (g for point, g in result.points.items() if point.what == "weights")
+        if not any(gradient.not_finite for gradient in of_weights):
+            break
+    return result
 
 
 class _Recorder(LayerPass):
     """Samples each tensor as soon as it exists."""
 
-    def __init__(self, model: keras.Model, goes_backward: bool) -> None:
-        super().__init__(model, goes_backward)
-        self.result = Recording()
+    def __init__(self, model: keras.Model, scale: float | None) -> None:
+        super().__init__(model, scale)
+        self.result = Recording(scale=scale or 1.0)
         self.state: Any = None
         self.written_before: list[set[int]] = []  # the variables, for each layer on the stack
+        self._op_counts = collections.Counter[Point]()
 
-    def run(self, objective: objectives.Objective, batch: Batch, scales: Sequence[float]) -> None:
-        self.forward(objective, batch)
-        points, ops, counts = self.result.points, self.result.ops, self.counts
-        for scale in scales:
-            self.result.ops, self.result.scale, self.counts = ops.copy(), scale, counts.copy()
-            gradients = self._gradients(scale)
-            self.result.points = points | gradients
-            if not any(g.not_finite for point, g in gradients.items() if point.what == "weights"):
-                break
+    def record(self, objective: objectives.Objective, batch: Batch, with_ops: bool) -> Recording:
+        result = self.result
+        try:
+            with tf_tapes.after_each_op(self.note_op) if with_ops else contextlib.nullcontext():
+                self.run(objective, batch)
+        except UserError:
+            raise
+        except _TYPE_ERRORS as error:
+            result.error = error
+            result.failed_at = Point(self.stack[-1], "error", self.is_backward, len(result.points))
+        else:
+            result.points |= self._gradients()
+        return result
 
-    def _gradients(self, scale: float) -> dict[Point, TensorSample]:
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[keras.StatelessScope]:
+        with eager.without_effects(), super().watching() as self.state:
+            yield self.state
+
+    def _gradients(self) -> dict[Point, TensorSample]:
         """In the order of the backward pass. A layer's weights follow its first input."""
-        at_weights, at_tensors = self.backward(scale, list(self.tensors))
-        of_weight = dict(zip(map(id, objectives.weights_of(self.model)), at_weights, strict=True))
+        of_weight = dict(zip(map(id, self.model.trainable_weights), self.at_weights, strict=True))
 
         def of_weights(layer: keras.Layer) -> dict[Point, Any]:
-            own = (of_weight.get(id(weight.value)) for weight in keras_layers.own_weights(layer))
+            own = (of_weight.get(id(weight)) for weight in keras_layers.own_weights(layer))
             return {Point(layer, "weights", True, index): g for index, g in enumerate(own)}
 
         found = {}
-        for point, gradient in reversed(list(zip(self.tensors, at_tensors, strict=True))):
-            found[point._replace(backward=True)] = gradient
+        for point in reversed(self.tensors):
+            found[point._replace(backward=True)] = self.at_points.get(point)
             if point.what == "input" and not point.repeat:
                 found |= of_weights(point.layer)
         for layer in keras_layers.all_layers(self.model):  # some have no float inputs
             found |= of_weights(layer)
-        return {point: TensorSample.of(g, scale) for point, g in found.items() if g is not None}
+        return {p: TensorSample.of(g, self.scale) for p, g in found.items() if g is not None}
 
     def enter(self, layer: keras.Layer, inputs: list[tf.Tensor]) -> None:
         super().enter(layer, inputs)
@@ -144,13 +145,16 @@ class _Recorder(LayerPass):
 
     def note(self, point: Point, tensor: tf.Tensor) -> None:
         super().note(point, tensor)
-        self.result.points[point] = TensorSample.of(tensor)
-        self.result.ops_before[point] = len(self.result.ops)
+        if not self.is_repeat:
+            self.result.points[point] = TensorSample.of(tensor)
+            self.result.ops_before[point] = len(self.result.ops)
 
     def note_op(self, op_type: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if op_type in ("Cast", "Identity", "ReadVariableOp") or not probe.float_tensors(outputs):
             return
+        if self.is_repeat and not self.is_backward:
+            return
         result = probe.float_tensors(outputs)[0]
-        point = Point(self.stack[-1], op_type, self.scale is not None, 0, tuple(result.shape))
+        point = Point(self.stack[-1], op_type, self.is_backward, 0, tuple(result.shape))
         operands = [TensorSample.of(tensor) for tensor in probe.float_tensors(list(inputs))]
-        self.result.ops[self.numbered(point)] = TensorSample.of(result), operands
+        self.result.ops[numbered(point, self._op_counts)] = TensorSample.of(result), operands

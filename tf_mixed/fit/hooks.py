@@ -1,14 +1,16 @@
 """How a feature attaches to Keras's `fit`.
 
-An optimizer or a layer carries an `Extension`, and the first one installs four patches. They find
+An optimizer or a layer carries an `Extension`, and the first one installs six patches. They find
 the extensions that a model holds, and leave a model without any as it is.
 
     Model.fit                     notes which model is in `fit`, and detaches its clients at the end
     Model.evaluate                ends what `edit_logs_of_evaluate` began
-    Model.make_train_function     calls each extension's `after_train_function`
+    Model.make_train_function     calls each extension's `after_function`, and tells the guard
+    Model.make_test_function      the same
+    Model.make_predict_function   the same
     CallbackList.on_train_begin   calls each extension's `before_callbacks`, and notes the list
 
-All else here patches one model: its train function, and the logs of an epoch or of `evaluate`.
+All else here patches one model: its three functions, and the logs of an epoch or of `evaluate`.
 """
 
 from __future__ import annotations
@@ -16,7 +18,9 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +30,8 @@ from keras.callbacks import CallbackList
 
 from tf_mixed import scopes
 from tf_mixed.compat import keras_layers, keras_models, patches
-from tf_mixed.fit import split
+from tf_mixed.fit import guards, split
+from tf_mixed.fit.guards import Guard, GuardedFunction
 from tf_mixed.fit.runner import Attempts, Client, Runner, TrainFunction
 
 _EXTENSIONS = "_tf_mixed_extensions"  # an attribute of an optimizer or a layer
@@ -38,8 +43,9 @@ _FINAL_LOGS = "_get_metrics_result_or_logs"  # Keras's method, for an epoch and 
 class Extension:
     """What a feature does for each model that holds one of its optimizers or layers."""
 
-    # It is called by `fit` and by `train_on_batch`.
-    after_train_function: Callable[[keras.Model], None] = lambda model: None
+    # It gets the name of a function that the model has made. For the train function, it is called
+    # by each `fit` and `train_on_batch`. For the others, only if anything may have changed.
+    after_function: Callable[[keras.Model, str], None] = lambda model, name: None
     # It gets the callbacks of a `fit`, to add to.
     before_callbacks: Callable[[keras.Model, CallbackList], None] = lambda model, callbacks: None
 
@@ -64,7 +70,12 @@ class _KerasRun:
     is_making_function: bool = False  # for `function_for`, and not for the model itself
 
 
+_LOCK = threading.RLock()
 _RUN = contextvars.ContextVar[_KerasRun | None]("keras_run", default=None)
+
+
+# The models whose functions of these names were shown to their extensions since the last `extend`.
+_SHOWN = {name: weakref.WeakSet[keras.Model]() for name in (guards.TEST, guards.PREDICT)}
 
 
 def _current_run() -> _KerasRun:
@@ -73,6 +84,8 @@ def _current_run() -> _KerasRun:
 
 def extend(owner: keras.Optimizer | keras.Layer, extension: Extension) -> None:
     install()
+    for models in _SHOWN.values():
+        models.clear()
     if extension not in (earlier := vars(owner).get(_EXTENSIONS, ())):
         vars(owner)[_EXTENSIONS] = (*earlier, extension)
 
@@ -157,6 +170,19 @@ class _Last(OneRunCallback):
         self._function()
 
 
+def guard_of(model: keras.Model, name: str) -> Guard | None:
+    function = getattr(model, name)
+    return function.guard if isinstance(function, Runner | GuardedFunction) else None
+
+
+def set_guard(model: keras.Model, name: str, guard: Guard) -> None:
+    function = runner_of(model) if name == guards.TRAIN else getattr(model, name)
+    if isinstance(function, Runner | GuardedFunction):
+        function.guard = guard
+    else:
+        setattr(model, name, GuardedFunction(function, model.steps_per_execution, guard))
+
+
 def attempts_of(model: keras.Model) -> Attempts | None:
     runner = model.train_function
     return runner.attempts if isinstance(runner, Runner) else None
@@ -194,6 +220,9 @@ def install() -> None:
     patches.install(patches.FIT, functools.partial(_wrapped, _fit))
     patches.install(patches.EVALUATE, functools.partial(_wrapped, _evaluate))
     patches.install(patches.MAKE_TRAIN_FUNCTION, functools.partial(_wrapped, _make_train_function))
+    for target, name in zip(patches.MAKE_OTHER_FUNCTIONS, _SHOWN, strict=True):
+        wrapper = functools.partial(_make_other_function, name)
+        patches.install(target, functools.partial(_wrapped, wrapper))
     patches.install(patches.TRAIN_BEGIN, functools.partial(_wrapped, _on_train_begin))
 
 
@@ -227,9 +256,25 @@ def _make_train_function(original: Callable[[], Any], model: keras.Model) -> Any
         return result
     if vars(model).get(_ATTACHED) not in (None, model.train_function):
         _reattach(model)
-    for extension in extensions_of(model):
-        extension.after_train_function(model)
+    _begin_call(model, guards.TRAIN, extensions_of(model))
     return result
+
+
+def _make_other_function(name: str, original: Callable[[], Any], model: keras.Model) -> Any:
+    """Each request to a served model comes here, so it must not walk the layers every time."""
+    before, result = getattr(model, name), original()
+    is_known = getattr(model, name) is before and model in _SHOWN[name]
+    _begin_call(model, name, [] if is_known else extensions_of(model))
+    _SHOWN[name].add(model)
+    return result
+
+
+def _begin_call(model: keras.Model, name: str, extensions: list[Extension]) -> None:
+    with _LOCK:
+        for extension in extensions:
+            extension.after_function(model, name)
+    if guard := guard_of(model, name):
+        guard.begin_call()
 
 
 def _reattach(model: keras.Model) -> None:

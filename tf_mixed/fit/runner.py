@@ -7,6 +7,7 @@ no client has that traced again.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ import keras
 import tensorflow as tf
 
 from tf_mixed.fit import rollback
+from tf_mixed.fit.guards import Guard
 from tf_mixed.fit.rollback import StepFunction
 
 TrainFunction = Callable[[Iterator[Any]], Any]  # runs `steps_per_execution` steps, returns logs
@@ -37,8 +39,6 @@ class Client:
     needs_batches: Callable[[], bool] = lambda: False  # in `after_steps`, for the next steps
     # Reads the data in the runner's place, and returns None to end the epoch. One client at most.
     next_batch: Callable[[Iterator[Any]], Any] | None = None
-    # Sees the batch of the next step. With `steps_per_execution`, it may see only each first one.
-    before_batch: Callable[[Any], None] | None = None
     before_steps: Callable[[], None] = _nothing
     skips_to_roll_back: rollback.Skips | None = None
     after_steps: Callable[[int, Any], None] = _nothing  # gets their number, and the batch or None
@@ -64,6 +64,7 @@ class Runner:
 
     Attributes:
         attempts: Serves every `fit` and `train_on_batch`, with clients or without.
+        guard: So does this. With `steps_per_execution`, it may see only each first batch.
         is_split: Whether `function` leaves XLA for its collectives.
         missing_vote_warning: Is issued if a dataset is trained on and no client has `next_batch`.
     """
@@ -73,6 +74,7 @@ class Runner:
         self.clients: list[Client] = []
         self.history: Any = None  # `model.history` as they found it. Each run makes a new one.
         self.attempts: Attempts | None = None
+        self.guard: Guard | None = None
         self.is_split, self.missing_vote_warning = False, ""
         self._step_logs: Any = None  # as the last step returned them
         self._logs: dict[str, Any] | None = None  # with those of the clients
@@ -92,8 +94,8 @@ class Runner:
         if self.missing_vote_warning and is_dataset and not next_batch:
             warning, self.missing_vote_warning = self.missing_vote_warning, ""
             warnings.warn(warning, stacklevel=2)
-        has_attempts = self.attempts is not None and tf.executing_eagerly()
-        if not (clients or has_attempts):
+        has_own_step = bool(self.attempts or self.guard) and tf.executing_eagerly()
+        if not (clients or has_own_step):
             return self.function(iterator)
 
         count = model.steps_per_execution
@@ -102,14 +104,15 @@ class Runner:
             next(iterator)
         shows_batches = any(client.needs_batches() for client in clients)
         loops_in_graph = count > 1 and is_dataset and not model.run_eagerly
-        has_own_step = has_attempts or any(c.skips_to_roll_back or c.before_batch for c in clients)
+        has_own_step = has_own_step or any(client.skips_to_roll_back for client in clients)
         if dropped == count:
             self._step_logs = None
         # Python must act between the steps, or there is no graph to loop in.
         elif next_batch or dropped or shows_batches or (has_own_step and not loops_in_graph):
             self._loop_in_python(iterator, next_batch, count - dropped, shows_batches)
         elif has_own_step:
-            self._run(lambda: self._loop_in_graph(iterator), count)
+            with self._guarded(first := next(iterator)):
+                self._run(lambda: self._loop_in_graph(first, iterator), count)
         else:  # Keras's own loop will do
             self._run(lambda: self.function(iterator), count)
         if not clients:
@@ -121,6 +124,8 @@ class Runner:
         for client in self.clients:
             client.before_steps()
         self._step_logs = steps()
+        if self.guard:
+            self.guard.count(count)
         for client in self.clients:
             client.after_steps(count, batch)
 
@@ -133,25 +138,23 @@ class Runner:
                 raise StopIteration  # as Keras's own function does at the end of the data
             if batch is None:
                 break
-            self._show(batch)
-            self._run(functools.partial(self._take, batch), 1, batch if shows_batches else None)
+            with self._guarded(batch):
+                self._run(functools.partial(self._take, batch), 1, batch if shows_batches else None)
             if self.clients and self.model.stop_training:
                 break
 
-    def _show(self, batch: Any) -> None:
-        for client in self.clients:
-            if client.before_batch:
-                client.before_batch(batch)
+    def _guarded(self, batch: Any) -> contextlib.AbstractContextManager[None]:
+        is_needed = self.guard is not None and self.guard.needs_batch()
+        return self.guard.around(batch) if self.guard and is_needed else contextlib.nullcontext()
 
     def _take(self, batch: Any) -> Any:
         for step in self._steps():
             logs = step(batch)
         return logs
 
-    def _loop_in_graph(self, iterator: Any) -> Any:
+    def _loop_in_graph(self, batch: Any, iterator: Any) -> Any:
         """It returns to Python only for a step that was refused."""
-        left, batch = self.model.steps_per_execution, next(iterator)
-        self._show(batch)
+        left = self.model.steps_per_execution
         while batch is not None:
             steps = self._steps()
             done, logs, batch = self._graph_loop(next(steps))(batch, iterator, tf.constant(left))

@@ -46,7 +46,7 @@ def _few_rows(model: keras.Model, data: Any) -> Any:
     batch = batches.Batch(batches.of_step(data).x)
     if not all(isinstance(item, tf.Tensor) for item in keras.tree.flatten(batch.x)):
         return None
-    if batches.can_be_cut(model, batch) and not batches.has_square(batch):
+    if batches.has_free_rows(model, batch) and not batches.has_square(batch):
         batch = batches.rows_of(batch, np.arange(min(batch.size, _ROWS)))
     return keras.tree.map_structure(np.asarray, batch.x)
 
@@ -59,7 +59,10 @@ def _passes(model: keras.Model, x: Any, count: int) -> list[Pass]:
     def observe(layer: keras.Layer, inputs: list[tf.Tensor], outputs: list[tf.Tensor]) -> None:
         # A difference at a layer's input comes from the code of the model, or of a layer around it.
         for word, tensors in (("before", inputs), ("in", outputs)):
-            samples = [sampling.sample(tensor, _ENTRIES) for tensor in tensors]
+            samples = [
+                sampling.as_compared(sampling.sample(tensor, _ENTRIES).numpy())
+                for tensor in tensors
+            ]
             current.append((f"{word} {paths[layer]!r}", samples))
 
     def end_at_collective(op_type: str, *_: Any) -> None:

@@ -351,7 +351,7 @@ def has_pending_state(optimizer: keras.Optimizer) -> bool:
 def _settle_pending_state(model: keras.Model, _: keras.callbacks.CallbackList) -> None:
     """A scheduler must not start from the rate of a state that then turns out not to fit."""
     is_pending = has_pending_state(optimizer := keras_models.compiled_with(model, "optimizer"))
-    if is_pending and model.built and not keras_models.has_own_train_step(model):
+    if is_pending and model.built and not keras_models.has_own_step(model, "train_step"):
         optimizer.build(model.trainable_variables)
 
 

@@ -1,5 +1,6 @@
 """Each function runs on every rank: the optimizer, the tape, the callbacks, and resuming."""
 
+import contextlib
 import os
 import signal
 import warnings
@@ -15,7 +16,7 @@ from pytest import approx
 import tf_mixed
 import tf_mixed.horovod as hvd
 from benchmarks.zoo import models
-from tests.helpers import delicate, tools
+from tests.helpers import checking, delicate, tools
 from tests.helpers.horovod.common import (
     SHARD,
     STEPS,
@@ -31,6 +32,7 @@ from tests.helpers.horovod.common import (
     without,
 )
 from tf_mixed.autocasting import marking
+from tf_mixed.autocasting.check import trial
 from tf_mixed.autocasting.delayed.scale_history import ScaleHistory
 from tf_mixed.cli.doctor import ranks as doctor
 from tf_mixed.errors import UserError
@@ -102,6 +104,53 @@ def ranks_keep_the_same_products_in_float32(folder):
             else:
                 tf_mixed.autocast_check(model, model, x)
         assert [product.layer.name for product in marking.kept_products(model)] == ["culprit"]
+
+
+@scenario
+def a_check_that_fails_on_one_rank_has_all_train_in_float32(folder):
+    model, x = tools.build(delicate.waves, "float32")
+    tf_mixed.autocast(model)
+    model.compile(hvd.DistributedOptimizer(sgd()), "mse", jit_compile=False)
+    failure = mock.patch.object(trial.Trial, "run", side_effect=RuntimeError("on one rank"))
+    with failure if hvd.rank() == 1 else contextlib.nullcontext():
+        message = checking.warned(fit, model, x + hvd.rank(), x[:, :4])
+    assert "on one rank" in message and "0 of 3" in tf_mixed.autocast_summary(model)
+    assert_identical(model)
+
+
+@scenario
+def the_check_runs_no_collective_of_a_step(folder):
+    """Only rank 0 has hard examples, and searches."""
+
+    def step(model, batch, _):
+        x, y = batch
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((hvd.allgather(model(x, training=True) - y)) ** 2)
+        weights = model.trainable_weights
+        model.optimizer.apply(hvd.DistributedGradientTape(tape).gradient(loss, weights), weights)
+        return {"loss": loss}
+
+    parts = [keras.layers.Dense(16, name="culprit"), hvd.SyncBatchNormalization()]
+    model = checking.with_step(step)([keras.Input((8,)), *parts, keras.layers.Dense(1)])
+    tf_mixed.autocast(model).compile(sgd(), jit_compile=False)
+    x = checking.YEARS - 2000 * bool(hvd.rank())
+    assert checking.MOVED in checking.warned(fit, model, x, checking.TARGETS)
+    assert checking.kept(model) == ["culprit"]
+    assert_identical(model)
+
+
+@scenario
+def a_rank_that_predicts_alone_moves_a_product_amid_fit(folder):
+    model, x = tools.build(delicate.hard_examples_last, "float32")
+    optimizer = hvd.DistributedOptimizer(tools.Adaptive(sgd()))
+    tf_mixed.autocast(model).compile(optimizer, "mse", jit_compile=True)
+
+    def predict(epoch, logs):
+        if hvd.rank() == epoch == 0:
+            assert checking.MOVED in checking.warned(model.predict, x[-8:], verbose=0)
+
+    fit(model, x[:8], x[:8, :4], [keras.callbacks.LambdaCallback(on_epoch_end=predict)], epochs=2)
+    assert_identical(model)
 
 
 @scenario

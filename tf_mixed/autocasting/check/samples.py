@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +11,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed.autocasting.check.product_check import Checker
-from tf_mixed.autocasting.check.product_search import Fault
-from tf_mixed.compare import batches, objectives, probe
+from tf_mixed.autocasting import marking
+from tf_mixed.autocasting.check import messages, subjects
+from tf_mixed.autocasting.check.checker import Checker, IncomparableError
+from tf_mixed.compare import batches, isolated, probe
 from tf_mixed.compare.batches import Batch
 from tf_mixed.compat import keras_layers, keras_models
 from tf_mixed.errors import UserError
@@ -61,31 +62,36 @@ def first_batch(model: keras.Layer, data: list[Batch] | Batch) -> Batch:
 
 def _runs_on(model: keras.Layer, x: Any) -> bool:
     try:
-        probe.first_outputs(model, x)
+        with contextlib.suppress(isolated.EffectError):
+            probe.first_outputs(model, x)()
     except (TypeError, ValueError, AttributeError, tf.errors.OpError):
         return False
     return True
 
 
-def check(model: keras.Layer, data: list[Batch] | Batch, first: Batch) -> list[Fault]:
-    checker = Checker(model)
-    chosen = itertools.chain([first], _further(checker, data, first))
-    return checker.check_all(_objective(model, first), chosen, math.inf, with_inference=True)
-
-
-def _objective(model: keras.Layer, batch: Batch) -> objectives.Objective:
-    has_loss = batch.y is not None and keras_models.compiled_with(model, "loss") is not None
-    if has_loss:
-        return objectives.of_training(model)
-    return objectives.through_call(model, objectives.added_losses(model))
+def check(model: keras.Layer, data: list[Batch] | Batch, first: Batch) -> str:
+    """Returns what to tell the user, if anything."""
+    checker, faults = Checker(model), []
+    has_loss = first.y is not None and keras_models.compiled_with(model, "loss") is not None
+    choices = subjects.of_training(model) if has_loss else [subjects.without_targets(model)]
+    try:
+        for batch in map(
+            subjects.as_step_data, itertools.chain([first], _further(checker, data, first))
+        ):
+            faults += checker.check(choices, batch) + checker.check_inference(batch)
+    except IncomparableError as error:
+        probe.first_outputs(model, first.x)  # raises if the sample does not fit the model
+        marking.leave_in_float32(model)
+        return messages.of_failure(str(error))
+    return messages.of_faults(model, faults)
 
 
 def _further(checker: Checker, data: list[Batch] | Batch, first: Batch) -> Iterator[Batch]:
-    """As many more examples as are cheap, by the run on the first. They span the arrays."""
+    """As many more examples as are cheap, by the trace of the first. They span the arrays."""
     assert checker.latest is not None
-    run, model = checker.latest, checker.model
-    share = min(_MOST_TERMS / max(run.terms, 1), _MOST_BYTES / max(run.result_bytes, 1))
-    most = min(int(share * checker.examples), _MOST_ROWS)
+    trace, model = checker.latest, checker.model
+    share = min(_MOST_TERMS / max(trace.terms, 1), _MOST_BYTES / max(trace.result_bytes, 1))
+    most = min(int(share * first.size), _MOST_ROWS)
     if not isinstance(data, Batch):
         yield from data[1 : 1 + most // max(first.size, 1)]
     elif size := batches.fixed_size(model):

@@ -1,118 +1,182 @@
-"""Has `autocast` compare itself with float32 while it trains, in `fit` or in a custom loop.
-
-`product_check.py` makes one comparison, and this file says when.
-"""
+"""Says when a model is compared with float32: in each of Keras's methods, and in a custom loop."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, final
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from tf_mixed import floats, progress, world
+from tf_mixed import progress, transactions, world
 from tf_mixed.autocasting import marking
-from tf_mixed.autocasting.check import product_check, product_search
-from tf_mixed.autocasting.check.product_search import Fault, Gather
+from tf_mixed.autocasting.check import messages, subjects
+from tf_mixed.autocasting.check.checker import Checker, IncomparableError
+from tf_mixed.autocasting.check.fingerprint import Fingerprint
+from tf_mixed.autocasting.check.search import Fault
 from tf_mixed.autocasting.decisions import ProductId
 from tf_mixed.autocasting.weights import storage
-from tf_mixed.compare import batches, objectives, probe
-from tf_mixed.compare.batches import Batch
-from tf_mixed.compare.objectives import Objective, Term
-from tf_mixed.compat import keras_layers
+from tf_mixed.compare import batches, probe
+from tf_mixed.compat import keras_layers, tf_functions
 from tf_mixed.errors import UserError
-from tf_mixed.fit import hooks
-from tf_mixed.fit.runner import Client
+from tf_mixed.fit import guards, hooks
 
 _FIRST_STEPS, _LONGEST_PAUSE = (0, 64, 512, 2048), 2**14
-# A loop of short runs is checked at the start of only so many, and then after so many steps.
-_FIRST_RUNS, _STEPS_BETWEEN_RUNS = 4, 512
-_ATTRIBUTE = "_tf_mixed_schedule"  # of a model
+# So many calls of a method begin with a check, and then each that follows one of so many steps.
+_FIRST_CALLS, _LONG_CALL = 4, 256
+# Shares of a layer's size. So many changes below the large one bring a check, and then a few more.
+_LARGE_CHANGE, _CHANGE_IN_TRAINING, _FIRST_CHANGES = 0.25, 0.05, 16
+_OF_LOOP = "_tf_mixed_schedule"  # the attribute of a model in a custom loop
+
+Check = Callable[[Checker, Any], list[Fault]]  # gets the data of a step
+Gather = Callable[[Any], list[Any]]  # from a value to that of each rank
 
 
 @final
 class Schedule:
-    """The checks of one model, since the last call of `autocast`."""
+    """The checks of one way to run a model, since the last `autocast`. It is a `guards.Guard`.
 
-    def __init__(self, model: keras.Layer) -> None:
-        self.model, self.checker = model, product_check.Checker(model)
-        self.setting = marking.calls_behind(model)
-        self.steps = self.due = self._runs = self._latest = 0
-        self._weights: np.ndarray | None = None  # some entries, at the latest check
-        self._has_given_up = False
+    Each rank compares by itself, and they share only what they have found. So none can wait for
+    another that has failed.
+    """
+
+    def __init__(
+        self,
+        model: keras.Layer,
+        check: Check,
+        ranks: Callable[[], Gather | None],
+        is_compiled: bool,
+    ) -> None:
+        self.model, self.setting = model, marking.calls_behind(model)
+        self.steps = self._due = self._calls = self._steps_before_call = 0
+        self._checker, self._check, self._ranks = Checker(model, is_compiled), check, ranks
+        self._weights = Fingerprint(model)  # at the latest check
+        self._tolerated_change = _CHANGE_IN_TRAINING if check is _check_training else 0.0
+        self._small_changes, self._is_beginning = 0, False
         self._said: set[str] = set()
+        self._lock = threading.RLock()
 
-    @classmethod
-    def of(cls, model: keras.Layer) -> Schedule:
-        known: Schedule | None = vars(model).get(_ATTRIBUTE)
-        if known is None or known.setting != marking.calls_behind(model):
-            known = vars(model)[_ATTRIBUTE] = cls(model)
-        return known
+    def begin_call(self) -> None:
+        self._calls, self._is_beginning = self._calls + 1, True
 
-    def begin_run(self, gather: Gather) -> None:
-        """Ranks that have run differently so far go on alike."""
-        self._runs += 1
-        is_due = self._runs <= _FIRST_RUNS or self.steps - self._latest >= _STEPS_BETWEEN_RUNS
-        is_due = is_due or self._weights_have_changed()
-        layers = keras_layers.all_layers(self.model)
-        kept = [(layers.index(layer), n) for layer, n in marking.kept_products(self.model)]
-        own = (self.steps, self.steps if is_due else self.due, self._has_given_up, kept)
-        steps, dues, given_up, of_ranks = zip(*gather(own), strict=True)
-        self.steps, self.due, self._has_given_up = max(steps), min(dues), any(given_up)
-        others = {pair for pairs in of_ranks for pair in pairs} - set(kept)
-        marking.keep_in_float32([ProductId(layers[i], number) for i, number in others])
-        self.checker.gather = gather
+    def count(self, steps: int) -> None:
+        self.steps += steps
 
-    def check_if_due(self, objective: Callable[[], Objective], batch: Batch, infers: bool) -> None:
-        if self.steps < self.due or self._has_given_up:
-            return
+    def needs_batch(self) -> bool:
+        """Under Horovod, the ranks ask this together, and get the same answer."""
+        with self._lock:
+            if self._is_beginning:
+                self._is_beginning = False
+                self._plan_call()
+            return self.steps >= self._due
+
+    def _plan_call(self) -> None:
+        is_due = self._calls <= _FIRST_CALLS or self.steps - self._steps_before_call >= _LONG_CALL
+        if is_due or self._has_new_weights():
+            self._due = self.steps
+        if gather := self._ranks():
+            steps, dues = zip(*gather((self.steps, self._due)), strict=True)
+            self.steps, self._due = max(steps), min(dues)
+        self._steps_before_call = self.steps
+
+    def _has_new_weights(self) -> bool:
+        """Training changes them too, so only some of the small changes bring a check."""
+        change = self._weights.change()
+        may_be_small = self._small_changes < _FIRST_CHANGES + self.steps / _LONG_CALL
+        is_new = change > (self._tolerated_change if may_be_small else _LARGE_CHANGE)
+        self._small_changes += is_new and change <= _LARGE_CHANGE
+        return is_new
+
+    @contextlib.contextmanager
+    def around(self, data: Any) -> Iterator[None]:
+        """Goes around a step. If that fails, as on a wrong shape, its check has not counted."""
+        with contextlib.ExitStack() as stack:
+            with self._lock:  # another thread's step waits for the verdict
+                if failure := self._check_now(data) if self.needs_batch() else "":
+                    stack.enter_context(transactions.undone(only_on_error=True))
+                    marking.leave_in_float32(self.model)
+            try:
+                yield
+            except Exception:
+                self._due = self.steps
+                raise
+        if failure:
+            self._say(messages.of_failure(failure))
+
+    def _check_now(self, data: Any) -> str:
+        """Returns why the model could not be compared, if it could not."""
+        faults, failure = list[Fault](), ""
+        if marking.wants_check(self.model):
+            try:
+                with progress.shown("autocast"):
+                    faults = self._check(self._checker, data)
+            except IncomparableError as error:
+                failure = str(error)
+            except Exception as error:  # the other ranks are waiting
+                failure = messages.of_error(error)
+        message = messages.of_faults(self.model, faults)
+        if gather := self._ranks():
+            message, failure = self._shared(gather, message, failure)
         later = [step for step in _FIRST_STEPS if step > self.steps]
-        self.due = later[0] if later else self.steps + min(self.steps, _LONGEST_PAUSE)
-        self._latest = self.steps
-        try:
-            with progress.shown("autocast"):
-                probe.build_by(self.model, functools.partial(made := objective(), batch))
-                faults = self._check(made, batch, infers)
-        except Exception as error:  # the step itself may still run, or will raise a clearer error
-            cause = " ".join(str(error).split())[:200]
-            self._has_given_up = True
-            self._say(
-                f"`autocast` could not compare the model with float32 ({type(error).__name__}: "
-                f"{cause}), and so cannot tell whether rounding harms it. The check runs the model "
-                "eagerly. To do without it, pass `check=False`."
-            )
-            return
-        self._weights = self._some_weights()
-        if faults:
-            kinds = [(bool(o.products), bool(o.with_tf32), *o.products) for o in faults]
-            self._has_given_up = not all(o.products or o.with_tf32 for o in faults)
-            self._say(product_check.message(self.model, faults), str(kinds))
+        self._due = later[0] if later else self.steps + min(self.steps, _LONGEST_PAUSE)
+        self._weights.take()
+        if message and not failure:
+            self._say(message, "" if any(fault.products for fault in faults) else "TF32")
+        return failure
 
-    def _check(self, objective: Objective, batch: Batch, infers: bool) -> list[Fault]:
-        try:
-            return self.checker.check(objective, batch, True, infers)
-        except (tf.errors.ResourceExhaustedError, product_search.RunError):
-            pass  # the exception holds the tensors, so try again only after it is gone
-        return self.checker.check(objective, batch, False, infers)
+    def _shared(self, gather: Gather, message: str, failure: str) -> tuple[str, str]:
+        """Moves what any rank has moved, and gives a message and a failure of any."""
+        layers = keras_layers.all_layers(self.model)
+        own = {(layers.index(layer), *rest) for layer, *rest in marking.kept_products(self.model)}
+        kept, texts, failures = zip(*gather((own, message, failure)), strict=True)
+        others = set().union(*kept) - own
+        marking.keep_in_float32(ProductId(layers[index], *rest) for index, *rest in others)
+        return message or max(texts), failure or max(failures)
 
     def _say(self, message: str, kind: str = "") -> None:
-        if kind not in self._said:
-            self._said.add(kind)
+        if (kind or message) not in self._said:
+            self._said.add(kind or message)
             warnings.warn(message, stacklevel=2)
 
-    def _some_weights(self) -> np.ndarray:
-        values = (tf.reshape(floats.backend_value(w), [-1])[:64] for w in self.model.weights)
-        return np.concatenate([[0.0], *(v.numpy() for v in values if v.dtype.is_floating)])
 
-    def _weights_have_changed(self) -> bool:
-        old, new = self._weights, self._some_weights()
-        if old is None or old.shape != new.shape:
-            return True
-        return not np.linalg.norm(new - old) <= np.linalg.norm(old) / 2
+def _check_training(checker: Checker, data: Any) -> list[Fault]:
+    batch = batches.whole(data)
+    faults = checker.check(subjects.of_training(checker.model), batch)
+    return faults + (checker.check_inference(batch) if probe.has_call(checker.model) else [])
+
+
+def _check_evaluation(checker: Checker, data: Any) -> list[Fault]:
+    return checker.check(subjects.of_evaluation(checker.model), batches.whole(data))
+
+
+def _check_prediction(checker: Checker, data: Any) -> list[Fault]:
+    return checker.check(subjects.of_prediction(checker.model), batches.whole(data))
+
+
+_CHECKS = {
+    guards.TRAIN: _check_training,
+    guards.TEST: _check_evaluation,
+    guards.PREDICT: _check_prediction,
+}
+
+
+def guard(model: keras.Model, function: str) -> None:
+    """Puts the check before one of the model's functions, unless it stands there."""
+    known = hooks.guard_of(model, function)
+    is_current = isinstance(known, Schedule) and known.setting == marking.calls_behind(model)
+    if is_current or not marking.wants_check(model):
+        return
+
+    def ranks() -> Gather | None:
+        """Only `fit` keeps ranks in lockstep. A rank may evaluate or predict alone."""
+        clients = hooks.clients_of(model) if function == guards.TRAIN else []
+        return next(filter(None, (client.gather for client in clients)), None)
+
+    is_compiled = bool(model.jit_compile) and not model.run_eagerly
+    hooks.set_guard(model, function, Schedule(model, _CHECKS[function], ranks, is_compiled))
 
 
 def autocast_check(model: keras.Layer, compute_loss: Callable[..., Any], *data: Any) -> None:
@@ -124,11 +188,12 @@ def autocast_check(model: keras.Layer, compute_loss: Callable[..., Any], *data: 
 
     Args:
         model: A model or layer under `autocast`.
-        compute_loss: Runs the model on `data`, and returns the loss, without a loss scale.
+        compute_loss: Runs the model on `data`, and returns the loss, without a loss scale. It is
+            traced as a `tf.function` would trace it.
         *data: This step's batch.
     """
     if not tf.executing_eagerly():
-        raise UserError("`autocast_check` runs the model eagerly. Call it outside `tf.function`.")
+        raise UserError("`autocast_check` decides in Python. Call it outside `tf.function`.")
     if not (isinstance(model, keras.Layer) and callable(compute_loss)):
         raise TypeError(
             "Call it as `autocast_check(model, compute_loss, x, y)`, with a function of the batch. "
@@ -136,44 +201,19 @@ def autocast_check(model: keras.Layer, compute_loss: Callable[..., Any], *data: 
         )
     if not marking.wants_check(model):
         return
-
-    def objective(batch: Batch) -> tuple[list[tf.Tensor], list[Term]]:
-        losses = [tf.reduce_sum(loss) for loss in tf.nest.flatten(compute_loss(*batch.x))]
-        return [], [Term(floats.widened(loss), objectives.weights_of(model)) for loss in losses]
-
-    schedule = Schedule.of(model)
-    if not schedule.steps:
-        schedule.begin_run(world.gather)
-    if schedule.steps >= schedule.due:
-        storage.promote_trained(model)
-        batch = Batch(keras.tree.map_structure(batches.as_tensor_if_array, data))
-        schedule.check_if_due(lambda: objective, batch, infers=False)
-    schedule.steps += 1
+    schedule: Schedule | None = vars(model).get(_OF_LOOP)
+    if schedule is None or schedule.setting != marking.calls_behind(model):
+        schedule = vars(model)[_OF_LOOP] = Schedule(model, _check_loop, lambda: world.gather, True)
+        schedule.begin_call()
+    with schedule.around((compute_loss, data)):
+        schedule.count(1)
 
 
-@final
-class _FitClient(Client):
-    def __init__(self, model: keras.Model) -> None:
-        super().__init__(before_batch=self._before_batch, after_steps=self._count)
-        self._model = model
-        self._schedule: Schedule | None = None
-
-    def _before_batch(self, data: Any) -> None:
-        model = self._model
-        if self._schedule is None:
-            gathers = (client.gather for client in hooks.clients_of(model))
-            self._schedule = Schedule.of(model)
-            self._schedule.begin_run(next(filter(None, gathers), product_search.alone))
-        if self._schedule.steps >= self._schedule.due and marking.wants_check(model):
-            batch = batches.of_step(data)
-            objective = functools.partial(objectives.of_training, model)
-            self._schedule.check_if_due(objective, batch, probe.has_call(model))
-
-    def _count(self, steps: int, batch: Any) -> None:
-        if self._schedule:
-            self._schedule.steps += steps
-
-
-def add_to_fit(model: keras.Model, _: keras.callbacks.CallbackList) -> None:
-    if marking.wants_check(model):
-        hooks.attach(model, _FitClient(model))
+def _check_loop(checker: Checker, step: tuple[Callable[..., Any], Any]) -> list[Fault]:
+    (compute_loss, data), model = step, checker.model
+    storage.promote_trained(model)
+    key = (compute_loss, *map(id, model.trainable_weights))
+    subject = subjects.of_loss(
+        model, key, lambda batch: tf_functions.call_traced(compute_loss, *batch.x)
+    )
+    return checker.check([subject], batches.whole(data))

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -21,9 +21,12 @@ from tf_mixed.autocasting.products import (
     operands,
     slices,
     stored_products,
+    switches,
     vectorization,
 )
 from tf_mixed.autocasting.products.operands import Operand
+from tf_mixed.autocasting.products.slices import Slices
+from tf_mixed.autocasting.products.switches import Precision, Switch
 from tf_mixed.compat import tf_graphs, tf_tapes, tf_xla
 from tf_mixed.graph import axes as labelling
 from tf_mixed.graph import self_scaled, walk
@@ -86,7 +89,7 @@ def _has_too_many_axes(axes: Axes) -> bool:
 
 
 def all_in(
-    dtype: tf.DType, reusable: Reusable = _NOTHING
+    dtype: Precision, reusable: Reusable = _NOTHING
 ) -> contextlib.AbstractContextManager[None]:
     """Has `multiply` run every float32 product that TensorFlow is asked for meanwhile."""
     install()
@@ -95,7 +98,7 @@ def all_in(
 
 
 def multiply(
-    dtype: tf.DType, call: Call, reusable: Reusable = _NOTHING, number: int | None = None
+    dtype: Precision, call: Call, reusable: Reusable = _NOTHING, number: int | None = None
 ) -> tf.Tensor:
     """The float32 result. Its gradient scales itself, and so needs no loss scale.
 
@@ -113,8 +116,12 @@ def multiply(
             narrowed: list[Operand] = []
             if found := _at_delayed_scales(call, axes, reusable, number):
                 product, result = found
+            elif isinstance(dtype, Switch):
+                product, result, narrowed = _switched(dtype, call, axes, reusable)
             elif dtype == tf.float16:
-                product, result, narrowed = _measured(call, axes, reusable)
+                product, result, narrowed = _measured(
+                    call, axes, reusable, slices.choose(call, axes)
+                )
             else:  # bfloat16 has float32's range
                 product = calls.run(call, [tf.cast(operand, dtype) for operand in call.operands])
                 result = tf.cast(product, tf.float32)
@@ -159,7 +166,7 @@ def is_flattened(call: Call) -> bool:
     return bool(second.rank == 2 < first.rank and first[-1] and second.num_elements())
 
 
-def _flattened(dtype: tf.DType, call: Call, number: int | None) -> tf.Tensor:
+def _flattened(dtype: Precision, call: Call, number: int | None) -> tf.Tensor:
     (batch, matrix), is_transposed = call.operands, call.attributes["adj_y"]
     rows = tf.reshape(batch, [-1, batch.shape[-1]])
     attributes = {"transpose_a": False, "transpose_b": is_transposed}
@@ -180,18 +187,50 @@ def _at_delayed_scales(
 
 
 def _measured(
-    call: Call, axes: Axes, reusable: Reusable
+    call: Call, axes: Axes, reusable: Reusable, chosen: Sequence[Slices]
 ) -> tuple[tf.Tensor, tf.Tensor, list[Operand]]:
     """The float16 product, the float32 result, and the operands that its gradient can use again."""
-    # In the backward pass, reuse the float16 operand that the forward pass saved.
+    for index, other in _saved_operands(call, reusable):
+        if found := _times_saved(call, axes, index, other, reusable):
+            return *found, []
+    pair = [operands.narrowed(wide, *how) for wide, how in zip(call.operands, chosen, strict=True)]
+    return *_product(call, axes, pair), pair
+
+
+def _saved_operands(call: Call, reusable: Reusable) -> Iterator[tuple[int, Operand]]:
+    """In the backward pass: where the gradient stands, and the other operand as it was narrowed."""
     for index, saved in enumerate(reversed(call.operands)):
         other = next((narrow for wide, narrow in reusable.narrowed if wide is saved), None)
-        is_gradient = call.operands[index] is reusable.upstream
-        if other and is_gradient and (found := _times_saved(call, axes, index, other, reusable)):
-            return *found, []
-    chosen = zip(call.operands, slices.choose(call, axes), strict=True)
-    pair = [operands.narrowed(wide, *how) for wide, how in chosen]
-    return *_product(call, axes, pair), pair
+        if other and call.operands[index] is reusable.upstream:
+            yield index, other
+
+
+def _switched(
+    switch: Switch, call: Call, axes: Axes, reusable: Reusable
+) -> tuple[tf.Tensor, tf.Tensor, list[Operand]]:
+    """As `_measured`. It saves only how it slices, and the backward pass narrows anew."""
+    product = calls.run(call)  # for its shape and attributes. It never runs.
+    bare, chosen = dataclasses.replace(Call.of(product.op), inputs=[]), slices.choose(call, axes)
+    saved = [
+        (index, Slices(list(x.scale_axes), x.log2_bound))
+        for index, x in _saved_operands(call, reusable)
+    ]
+
+    def wide(*inputs: tf.Tensor) -> tf.Tensor:
+        return calls.run(dataclasses.replace(bare, inputs=list(inputs)))
+
+    def narrow(*inputs: tf.Tensor) -> tf.Tensor:
+        own, again = dataclasses.replace(bare, inputs=list(inputs)), _NOTHING
+        for index, how in saved:
+            narrowed = (other := own.operands[1 - index], operands.narrowed(other, *how))
+            again = Reusable([narrowed], own.operands[index], reusable.slice_axes)
+        return _measured(own, axes, again, chosen)[1]
+
+    key = (bare, axes, chosen, saved, reusable.slice_axes)
+    result = switches.either(switch, wide, narrow, call.inputs, key)
+    result.set_shape(product.shape)
+    unused = tf.constant(0.0)
+    return product, result, [Operand(unused, unused, *how) for how in chosen]
 
 
 def _times_saved(
@@ -264,7 +303,7 @@ def _gradients(
     is_final = not tf_tapes.is_recorded([upstream, *call.operands])
     number = settings.get("number") if is_final else None
     reusable = Reusable(narrowed, upstream, settings["result"], number)
-    with all_in(tf.as_dtype(settings["dtype"]), reusable):
+    with all_in(switches.precision_named(settings["dtype"], of_gradient=True), reusable):
         return _gradients_in_float32(settings, tensors, upstream)
 
 
@@ -277,7 +316,7 @@ def _vectorized(op: tf.Operation, vectorize: Callable[..., Any]) -> Any:
     """TensorFlow vectorizes the float32 product, and `multiply` runs the product that results."""
     if (settings := _settings_of(op)) is None:
         return None
-    with all_in(tf.as_dtype(settings["dtype"])):
+    with all_in(switches.precision_named(settings["dtype"])):
         return vectorize(lambda result, *tensors: calls.run(_call_in(settings, tensors)))
 
 
@@ -288,7 +327,7 @@ def _copied(op: tf.Operation) -> tf.Tensor | None:
     """
     if (settings := _settings_of(op)) is None:
         return calls.divert_op(op)
-    return multiply(tf.as_dtype(settings["dtype"]), _call_in(settings, op.inputs[1:]))
+    return multiply(switches.precision_named(settings["dtype"]), _call_in(settings, op.inputs[1:]))
 
 
 _RULE = gradients.Rule("product/1", _gradients, _gradients_in_float32)

@@ -7,14 +7,10 @@ because their gradients then cost far fewer bytes: weights, and under XLA the he
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_mixed import scopes
 from tf_mixed.autocasting.products.operands import LOG2_MAX_PRODUCT
 from tf_mixed.compat import tf_xla
 from tf_mixed.graph import self_scaled
@@ -28,7 +24,6 @@ _WEIGHT_OPS = frozenset(
     """AddV2 Cast ExpandDims Identity MatMul Mul RealDiv Reshape Squeeze StopGradient
     Transpose""".split()
 )
-_WEIGHT_SHAPES = contextvars.ContextVar[Sequence[Any] | None]("weight_shapes", default=None)
 
 
 class Slices(NamedTuple):
@@ -36,22 +31,15 @@ class Slices(NamedTuple):
     log2_bound: float
 
 
-def as_if_compiled(weight_shapes: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
-    """Has eager code slice as a compiled step does. It can tell a weight only by its shape."""
-    return scopes.assigned(_WEIGHT_SHAPES, weight_shapes)
-
-
 def choose(call: Call, axes: Axes) -> list[Slices]:
     """How to slice each of the two operands, and the bound on the norm of its slices."""
     # Kept axes reach the result. Batch axes are those of them that both operands have.
     kept = [axes.kept(i) for i in (0, 1)]
     batch = [[axis for axis in kept[i] if axes[i][axis] in axes[1 - i]] for i in (0, 1)]
-    shapes = _WEIGHT_SHAPES.get()
-    are_weights = [is_weight(x) or x.shape in (shapes or ()) for x in call.operands]
-    is_compiled = shapes is not None or tf_xla.will_be_compiled()
+    are_weights = list(map(is_weight, call.operands))
     # A weight gets one scale per matrix. Any other operand gets one per vector.
     chosen = [batch[i] if are_weights[i] and not are_weights[1 - i] else kept[i] for i in (0, 1)]
-    if len(batch[0]) > 1 and not any(are_weights) and is_compiled:  # attention
+    if len(batch[0]) > 1 and not any(are_weights) and tf_xla.will_be_compiled():  # attention
         chosen = batch
 
     if chosen == batch:  # with equal bounds, one narrow gradient serves both its products

@@ -24,8 +24,10 @@ from tensorflow.compiler.xla import xla_data_pb2
 from tf_mixed import finite, floats
 from tf_mixed.autocasting import gradients
 from tf_mixed.autocasting.fusion import clusters, recompute
-from tf_mixed.autocasting.products import calls, delayed_scales, operands
+from tf_mixed.autocasting.products import calls, delayed_scales, operands, switches
+from tf_mixed.autocasting.products.switches import Precision, Switch
 from tf_mixed.autocasting.weights import storage
+from tf_mixed.compare import modes
 from tf_mixed.compat import tf_graphs, tf_tapes, tf_xla
 from tf_mixed.graph import axes as labelling
 from tf_mixed.graph import self_scaled
@@ -57,7 +59,7 @@ def as_einsum(call: Call) -> Call | None:
 
 
 def multiply(
-    dtype: tf.DType, call: Call, number: int | None = None, is_gradient: bool = False
+    dtype: Precision, call: Call, number: int | None = None, is_gradient: bool = False
 ) -> tf.Tensor:
     """The float32 result of a call from `as_einsum`. `number` is as for `multiplying.multiply`."""
     data, weight = call.operands
@@ -66,13 +68,14 @@ def multiply(
         with tf_tapes.not_recorded(), _after(data):
             if is_gradient and weight.dtype != dtype:  # else XLA keeps the forward pass's copy
                 call = _with(call, data, tf_xla.optimization_barrier(weight))
-            if dtype == tf.float16:
+            if isinstance(dtype, Switch):
+                result = _switched(dtype, call, is_gradient)
+            elif dtype == tf.float16:
                 result, number = _in_float16(call, number, is_gradient, is_training)
             else:
-                narrow = [tf.cast(operand, dtype) for operand in call.operands]
-                result = tf.cast(_run(call, narrow), tf.float32)
+                result = _unscaled(dtype, call)
             result = gradients.without_gradient(result, [data])
-        settings = {
+        settings: dict[str, Any] = {
             "dtype": dtype.name,
             "op": call.op_type,
             "attributes": call.attributes,
@@ -81,6 +84,22 @@ def multiply(
             "is_marked": clusters.marks_for_xla(tf_graphs.current_graph()),
         }
         return gradients.attach(RULE, settings, result, [data], [weight])
+
+
+def _unscaled(dtype: tf.DType, call: Call) -> tf.Tensor:
+    return tf.cast(_run(call, [tf.cast(operand, dtype) for operand in call.operands]), tf.float32)
+
+
+def _switched(switch: Switch, call: Call, is_gradient: bool) -> tf.Tensor:
+    result = switches.either(
+        switch,
+        lambda *pair: _unscaled(tf.float32, _with(call, *pair)),
+        lambda *pair: _in_float16(_with(call, *pair), None, is_gradient, True)[0],
+        call.operands,
+        (call.attributes, is_gradient),
+    )
+    result.set_shape(calls.run(call, list(map(floats.widened, call.operands))).shape)
+    return result
 
 
 def _run(call: Call, pair: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -92,7 +111,9 @@ def _run(call: Call, pair: Sequence[tf.Tensor]) -> tf.Tensor:
 
 def _after(data: tf.Tensor) -> contextlib.AbstractContextManager[None]:
     """A plain graph would convert all weights as it starts, and hold the copies."""
-    is_plain = not (tf.executing_eagerly() or clusters.will_be_fused())
+    is_plain = modes.current().is_isolated or not (
+        tf.executing_eagerly() or clusters.will_be_fused()
+    )
     return tf.control_dependencies([data]) if is_plain else contextlib.nullcontext()
 
 
@@ -193,7 +214,8 @@ def _gradients(
     # A gradient that is differentiated again is no mere update, so all its digits count.
     number = None if tf_tapes.is_recorded([upstream, tensors[0]]) else settings["number"]
     call = _backward_call(settings, tensors[1], upstream)
-    return [multiply(tf.as_dtype(settings["dtype"]), call, number, is_gradient=True)]
+    dtype = switches.precision_named(settings["dtype"], of_gradient=True)
+    return [multiply(dtype, call, number, is_gradient=True)]
 
 
 def _gradients_in_float32(

@@ -21,6 +21,7 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 
 from tf_mixed import scopes, transactions
+from tf_mixed.compare import modes
 from tf_mixed.compat import keras_layers, patches, tf_graphs, tf_tapes, tf_traces
 from tf_mixed.graph import self_scaled
 
@@ -66,7 +67,7 @@ class StoredVariable(keras.Variable):
 
     def assign(self, value: Any) -> Any:
         """What a layer writes is its state, and rounding would stall a moving average."""
-        if _READS.get() is not None and not keras_layers.in_stateless_scope():
+        if _READS.get() is not None and not modes.is_dry_run():
             promote([self])
         return keras.Variable.assign(self, value)
 
@@ -103,11 +104,7 @@ def _set_class(variable: keras.Variable, kind: type) -> None:
 @contextlib.contextmanager
 def read_as_float32(layer: keras.Layer) -> Iterator[None]:
     """Goes around a layer's call. Under a gradient tape, training has begun."""
-    if (
-        _READS.get() is None
-        and record.could_possibly_record()
-        and not keras_layers.in_stateless_scope()
-    ):
+    if _READS.get() is None and record.could_possibly_record() and not modes.is_dry_run():
         promote_trained(layer)
     with scopes.assigned(_READS, {}):
         yield

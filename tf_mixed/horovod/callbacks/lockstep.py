@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from tf_mixed.compat import keras_layers
-from tf_mixed.fit import hooks
+from tf_mixed.fit import guards, hooks
 from tf_mixed.horovod import layer_state
 from tf_mixed.horovod.callbacks import resuming
 from tf_mixed.horovod.group import groups_of
@@ -87,7 +87,9 @@ class LockstepCallback(hooks.HookedCallback):
         hooks.detach_all(self.model)
 
 
-def _prepare_train_function(model: keras.Model) -> None:
+def _prepare_function(model: keras.Model, name: str) -> None:
+    if name != guards.TRAIN:
+        return
     for index, group in enumerate(groups_of(model)):
         group.index_in_model = index
     if _has_distributed_optimizer(model):
@@ -110,4 +112,4 @@ def _has_distributed_optimizer(model: keras.Model) -> bool:
     return any(group.needs_split and not group.by_tape for group in groups_of(model))
 
 
-EXTENSION = hooks.Extension(_prepare_train_function, _add_to_fit)
+EXTENSION = hooks.Extension(_prepare_function, _add_to_fit)
