@@ -266,7 +266,8 @@ def test_a_custom_step_with_two_updates_and_state_of_its_own():
         return model.get_weights()
 
     steps = tf.Variable(0)
-    assert tools.worst_error(trained(tf_mixed.autocast), trained(lambda model: model)) < 0.005
+    found = trained(functools.partial(tf_mixed.autocast, check=False))
+    assert tools.worst_error(found, trained(lambda model: model)) < 0.005
     assert steps.numpy() == 6
 
 
