@@ -29,9 +29,8 @@ def taken_back(model: keras.Layer) -> Iterator[None]:
                     attributes[name] = _refilled(*earlier[name])
                 else:
                     del attributes[name]
-        for metric in keras_layers.all_metrics(
-            model
-        ):  # the trace may have been the first to use it
+        # The trace may have been the first to use a metric.
+        for metric in keras_layers.all_metrics(model):
             if _has_symbolic(vars(metric)):
                 metric.reset_state()
 

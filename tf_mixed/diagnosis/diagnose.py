@@ -118,8 +118,7 @@ def _harmful_rounding(model: keras.Model, objective: Objective, data: list[Batch
     choices = [subjects.of_loss(model, "loss", losses)] if has_call else subjects.of_training(model)
     with _as_under_autocast(model), modes.cost_ignored(), contextlib.suppress(IncomparableError):
         for batch in map(subjects.as_step_data, data):
-            faults += checker.check(choices, batch)
-            faults += checker.check_inference(batch) if has_call else []
+            faults += checker.check(choices, batch) + checker.check_inference(batch)
     return faults
 
 

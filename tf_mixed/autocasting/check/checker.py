@@ -15,7 +15,7 @@ from tf_mixed.autocasting.check import messages, subjects
 from tf_mixed.autocasting.check.search import Comparison, Fault
 from tf_mixed.autocasting.check.subjects import Subject
 from tf_mixed.autocasting.check.trial import Run, SubjectTrace, Trial
-from tf_mixed.compare import batches, sampling
+from tf_mixed.compare import batches, probe, sampling
 from tf_mixed.compare.batches import Batch
 from tf_mixed.compat import keras_layers
 
@@ -54,9 +54,8 @@ class Checker:
         self._traced: dict[Hashable, _Traced] = {}
         self._draws = np.random.default_rng(0)
         self._largest = 0.0  # of the values in the latest run in training
-        self._has_gradients = (
-            False  # in that run. An update may stand in a branch that is not taken.
-        )
+        # In that run. An update may stand in a branch that is not taken.
+        self._has_gradients = False
 
     def check(self, choices: Sequence[Subject], batch: Batch) -> list[Fault]:
         """Compares the first subject that can be. A step that shows no gradient needs a second."""
@@ -77,7 +76,7 @@ class Checker:
     def check_inference(self, data: Batch) -> list[Fault]:
         """Follows a check of training, for the sake of direct calls and exports."""
         layers = keras_layers.all_layers(self.model)
-        if not any(map(keras_layers.depends_on_training, layers)):
+        if not (probe.has_call(self.model) and any(map(keras_layers.depends_on_training, layers))):
             return []
         has_statistics = any(map(keras_layers.own_statistics, layers))
         with contextlib.suppress(Exception):  # a model need not run outside its step
@@ -143,9 +142,8 @@ class Checker:
         fewest = _ROWS_FOR_STATISTICS if subject.is_training and _normalizes(self.model) else 1
         if has_rows and batch.size > fewest and traced.whole.result_bytes > _MOST_BYTES:
             part = self._rows(batch, max(batch.size // _CUT, fewest))
-            with contextlib.suppress(
-                ValueError, AssertionError
-            ):  # the model ties its rows together
+            # The trace fails if the model ties its rows together.
+            with contextlib.suppress(ValueError, AssertionError):
                 trial = Trial(self.model, subject, part, self._is_compiled)
                 self._traced[subject.key] = traced = traced._replace(trial=trial, rows=part.size)
                 return traced, part

@@ -19,7 +19,7 @@ from tf_mixed.autocasting.check.fingerprint import Fingerprint
 from tf_mixed.autocasting.check.search import Fault
 from tf_mixed.autocasting.decisions import ProductId
 from tf_mixed.autocasting.weights import storage
-from tf_mixed.compare import batches, probe
+from tf_mixed.compare import batches
 from tf_mixed.compat import keras_layers, tf_functions
 from tf_mixed.errors import UserError
 from tf_mixed.fit import guards, hooks
@@ -145,7 +145,7 @@ class Schedule:
 def _check_training(checker: Checker, data: Any) -> list[Fault]:
     batch = batches.whole(data)
     faults = checker.check(subjects.of_training(checker.model), batch)
-    return faults + (checker.check_inference(batch) if probe.has_call(checker.model) else [])
+    return faults + checker.check_inference(batch)
 
 
 def _check_evaluation(checker: Checker, data: Any) -> list[Fault]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 import keras
@@ -116,14 +116,12 @@ def _of_step(model: keras.Model, name: str) -> Subject:
     return Subject(name, run, is_training)
 
 
-@contextlib.contextmanager
-def _gradients_caught(model: keras.Model, notes: Notes) -> Iterator[None]:
+def _gradients_caught(model: keras.Model, notes: Notes) -> contextlib.AbstractContextManager[None]:
     def apply(gradients: Any, weights: Any = None) -> None:
         for pair in zip(weights or model.trainable_weights, gradients, strict=False):
             notes.gradient(*pair)
 
-    with objectives.optimizers_idle(model, apply):
-        yield
+    return objectives.optimizers_idle(model, apply)
 
 
 def _note_added_losses(model: keras.Layer, notes: Notes) -> None:
