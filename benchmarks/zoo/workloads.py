@@ -81,19 +81,34 @@ def lora(large: bool, quantized: str = "") -> Workload:
     return model, x, y
 
 
-def residual(large: bool) -> Workload:
-    def normalized(x: Any, width: int, size: int, stride: int = 1) -> Any:
-        x = layers.Conv2D(width, size, stride, "same", use_bias=False)(x)
-        return layers.BatchNormalization()(x)
+def _normalized(x: Any, width: int, size: int, stride: int = 1) -> Any:
+    x = layers.Conv2D(width, size, stride, "same", use_bias=False)(x)
+    return layers.BatchNormalization()(x)
 
+
+def bottleneck(large: bool) -> Workload:
+    inputs = keras.Input((56, 56, 3))
+    hidden = layers.ReLU()(_normalized(inputs, 64 if large else 16, 3))
+    for width in (64, 64, 128, 128) if large else (16, 32):
+        is_same = hidden.shape[-1] == 4 * width
+        stride = 1 if hidden.shape[-1] in (width, 4 * width) else 2
+        branch = layers.ReLU()(_normalized(hidden, width, 1))
+        branch = _normalized(layers.ReLU()(_normalized(branch, width, 3, stride)), 4 * width, 1)
+        shortcut = hidden if is_same else _normalized(hidden, 4 * width, 1, stride)
+        hidden = layers.ReLU()(shortcut + branch)
+    outputs = layers.Dense(10)(layers.GlobalAveragePooling2D()(hidden))
+    return keras.Model(inputs, outputs), *_images(64 if large else 4, 56, 10)
+
+
+def residual(large: bool) -> Workload:
     widths = (64, 128, 256) if large else (16, 32, 64)
     inputs = keras.Input((32, 32, 3))
-    hidden = layers.ReLU()(normalized(inputs, widths[0], 3))
+    hidden = layers.ReLU()(_normalized(inputs, widths[0], 3))
     for width in widths:
         for _ in range(2):
             stride = 1 if hidden.shape[-1] == width else 2
-            branch = normalized(layers.ReLU()(normalized(hidden, width, 3, stride)), width, 3)
-            shortcut = hidden if stride == 1 else normalized(hidden, width, 1, stride)
+            branch = _normalized(layers.ReLU()(_normalized(hidden, width, 3, stride)), width, 3)
+            shortcut = hidden if stride == 1 else _normalized(hidden, width, 1, stride)
             hidden = layers.ReLU()(shortcut + branch)
     outputs = layers.Dense(10)(layers.GlobalAveragePooling2D()(hidden))
     return keras.Model(inputs, outputs), *_images(256 if large else 32, 32, 10)
@@ -124,6 +139,7 @@ MODELS: dict[str, Callable[[bool], Workload]] = {
     "frozen": lambda large: convnet(large, frozen=True),
     "resnet50": resnet50,
     "residual": residual,
+    "bottleneck": bottleneck,
     "gated": gated,
     "lora": lora,
 }
