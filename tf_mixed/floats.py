@@ -106,6 +106,11 @@ def peaks(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.stack([shared[i] if i in shared else peak(t) for i, t in enumerate(tensors)])
 
 
+def partial_peaks(tensor: tf.Tensor) -> tf.Tensor:
+    """Values whose maximum is its `peak`, as far as one kernel gets."""
+    return peak(tensor, _first_axes(tensor.shape))
+
+
 def _first_axes(shape: tf.TensorShape) -> list[int] | None:
     """The axes to reduce before the shared kernel. None if the tensor does not suit it."""
     entries = shape.num_elements() or 0

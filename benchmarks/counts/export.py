@@ -6,6 +6,7 @@ python -m benchmarks.counts.export FOLDER [--gpu] [--models ...] [--methods ...]
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import gzip
 import json
@@ -20,9 +21,11 @@ import tensorflow as tf
 
 from benchmarks.counts import hlo
 from benchmarks.zoo import workloads
-from tf_mixed.autocasting import marking
 from tf_mixed.autocasting.delayed import retaking
+from tf_mixed.autocasting.delayed.tracking import AS_IN_ANY_LOOP, Measured
 from tf_mixed.fit import rollback
+from tf_mixed.fit.runner import Runner
+from tf_mixed.graph import effects
 
 # A method without a suffix skips a step in the form that the package would choose.
 METHODS = (
@@ -30,16 +33,42 @@ METHODS = (
     *(f"dynamic+{form}" for form in ("loop", "conditional", "selection")),
     "dynamic+OverflowGuard",
     "autocast+measuring",
+    "autocast+gradients",
 )
+# The first is a step that cannot be retaken. In the second, every gradient has kept failing.
+_MEASURED = {"measuring": AS_IN_ANY_LOOP, "gradients": Measured(anew=AS_IN_ANY_LOOP.forward)}
 _LARGE_MODELS = ("lora", "generate")  # these also take the methods in `workloads.STORED`
 _LARGEST_STORED = 1000
 
 
-def step_of_fit(model: keras.Model) -> Callable[[Any], Any]:
-    """Under `autocast`, `fit` runs the step at delayed scales."""
-    if not marking.is_on(model):
+def step_of_fit(model: keras.Model, measured: Measured = Measured()) -> Callable[[Any], Any]:  # noqa: B008
+    """The step that `fit` runs, with its rollbacks, as one program.
+
+    `fit` has them around the compiled step, and restores a refused step in a branch. Here each
+    variable that it keeps for that is read and written in every step.
+    """
+    model.make_train_function()
+    if not isinstance(runner := model.train_function, Runner):
         return model.train_step
-    return retaking.step_with_tracker(model, frozenset(), [])
+    step = retaking.step_with_tracker(model, measured, []) if runner.attempts else model.train_step
+
+    def retakable(batch: Any) -> Any:
+        traced = rollback.trace(step, batch)
+        written = effects.written_variables(traced.graph, rollback.REFUSES_ITSELF)
+        handles = {id(handle) for handle, _ in written}
+        variables = [variable for variable in traced.variables if id(variable.handle) in handles]
+        snapshot, logs = rollback.Snapshot(variables), traced()
+        snapshot.restore_if(runner.attempts.was_refused(), variables)
+        return logs
+
+    whole = retakable if runner.attempts else step
+    whole = rollback.around(whole, model, runner.skips) if runner.skips else whole
+
+    def with_stand_ins(batch: Any) -> Any:
+        with runner.stand_ins.in_place() if runner.stand_ins else contextlib.nullcontext():
+            return whole(batch)
+
+    return with_stand_ins
 
 
 def program(
@@ -47,11 +76,11 @@ def program(
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
     """One step as a `replay` program, and the values of its arguments."""
     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    take_step = model.train_step if form == "measuring" else step_of_fit(model)
-    form = form.removeprefix("measuring")
+    take_step = step_of_fit(model, _MEASURED.get(form, Measured()))
+    form = "" if form in _MEASURED else form
     if form == "OverflowGuard":  # compiled here with the step, where `fit` runs it around that
-        skips = rollback.Skips([model.optimizer.skipped_steps])
-        form, take_step = "", rollback.around(take_step, model, skips)
+        skips = rollback.Skips([model.optimizer.skipped_steps], restores_metrics=True)
+        form, take_step = "", rollback.around(model.train_step, model, skips)
     step = tf.function(take_step, jit_compile=True, autograph=False)
     model.optimizer.build(model.trainable_variables)
     with workloads.traced_for(gpu, form):

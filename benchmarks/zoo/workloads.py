@@ -148,7 +148,8 @@ WRAPPERS: dict[str, Callable[[keras.Optimizer], keras.Optimizer]] = {
     "stock": keras.optimizers.LossScaleOptimizer,
     "dynamic": tf_mixed.DynamicLossScaleOptimizer,
     "per-layer": tf_mixed.AdaptiveLossScaleOptimizer,
-    "autocast": tf_mixed.AdaptiveLossScaleOptimizer,
+    "autocast": lambda inner: inner,
+    "autocast-wrapped": tf_mixed.AdaptiveLossScaleOptimizer,
     "per-layer-16": lambda inner: tf_mixed.AdaptiveLossScaleOptimizer(inner, refresh_interval=16),
 }
 
@@ -166,7 +167,7 @@ STORED = {
 def compiled(build: Callable[..., Workload], method: str, **how: Any) -> tuple[keras.Model, Any]:
     """A model with Adam, and one batch for it."""
     keras.utils.set_random_seed(0)
-    is_wide = method in ("float32", "autocast")
+    is_wide = method in ("float32", "autocast", "autocast-wrapped")
     policy, quantized = STORED.get(method, ("float32" if is_wide else "mixed_float16", ""))
     keras.mixed_precision.set_global_policy(policy)
     model, x, y = build(quantized) if quantized else build()

@@ -20,6 +20,8 @@ from tf_mixed.compare import layer_names, modes, probe
 from tf_mixed.compat import keras_layers, tf_traces
 from tf_mixed.errors import UserError
 from tf_mixed.fit import guards, hooks
+from tf_mixed.optimizers import stand_ins
+from tf_mixed.optimizers.base import step_of, wrappers_of
 
 Model = TypeVar("Model", bound=keras.Layer)
 
@@ -47,7 +49,8 @@ def autocast(
             compared with float32 at once, on up to 256 examples.
         dtype: `"float16"` or `"bfloat16"`, by name or as TensorFlow's or NumPy's type. `"float32"`
             turns it off.
-        keep_float32: Layers to leave as they are, by name or class, with the layers in them.
+        keep_float32: Layers to leave as they are, by name or class, with the layers in them. The
+            choice lasts when a model around this one is given to `autocast`.
         check: False turns those comparisons off, but for that on the `sample`.
     """
     if not isinstance(model, keras.Layer):
@@ -80,6 +83,11 @@ def autocast(
 def _prepare_function(model: keras.Model, name: str) -> None:
     if name == guards.TRAIN:
         storage.promote_trained(model)
+        is_on = marking.is_on(model)
+        if is_on:
+            stand_ins.attach(model)
+        for wrapper in wrappers_of(model):
+            step_of(wrapper).scaler.demand.is_under_autocast = is_on
         retaking.attach(model)
     schedule.guard(model, name)
 
@@ -88,15 +96,14 @@ _EXTENSION = hooks.Extension(_prepare_function)
 
 
 def _mark(model: keras.Layer, dtype: str, keep_float32: Any, check: bool) -> None:
-    kept = dict.fromkeys(keras_layers.preprocessing_layers(model), "it preprocesses")
-    kept |= dict.fromkeys(layer_names.named(model, keep_float32), "it is in `keep_float32`")
+    chosen = layer_names.named(model, keep_float32)
     if dtype != "float32":
         _check_policies(model)
         widening.widen(model)
     has_frozen = any(not weight.trainable for weight in storage.stored_weights(model))
     if has_frozen and storage.is_cheap_to_promote(model):
         storage.promote_trained(model)
-    marking.set_dtype(model, dtype, kept, check)
+    marking.set_dtype(model, dtype, chosen, check)
 
 
 def _dtype_name(dtype: Any) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import keras
@@ -16,7 +17,7 @@ from tf_mixed.autocasting.products import multiplying
 from tf_mixed.autocasting.summary import ProductLog
 from tf_mixed.autocasting.weights import adapters
 from tf_mixed.compat import keras_layers, tf_traces
-from tf_mixed.optimizers import self_scaling
+from tf_mixed.optimizers import demand
 
 _MARK = "_tf_mixed_autocast"  # the attribute of a layer
 _METHODS = ("call", "quantized_call")  # Keras runs one or the other
@@ -27,6 +28,7 @@ _FUNCTIONS = ("train_function", "test_function", "predict_function")
 class _Mark:
     setting: LayerSetting
     log: ProductLog
+    chosen_by: tuple[weakref.ref[keras.Layer], ...] = ()  # the models whose `keep_float32` it is in
 
 
 class _WrappedMethod:
@@ -93,27 +95,38 @@ def leave_in_float32(model: keras.Layer) -> None:
 
 def _change(layer: keras.Layer, **fields: Any) -> None:
     mark = vars(layer)[_MARK]
-    _set_mark(layer, _Mark(dataclasses.replace(mark.setting, **fields), mark.log))
+    _set_mark(layer, dataclasses.replace(mark, setting=dataclasses.replace(mark.setting, **fields)))
 
 
 def set_dtype(
-    model: keras.Layer, dtype: str, kept: Mapping[keras.Layer, str], check: bool = True
+    model: keras.Layer, dtype: str, chosen: Iterable[keras.Layer], check: bool = True
 ) -> None:
-    """Sets `model` to `dtype`, but for the layers in `kept`, which maps to the reason."""
+    """Sets `model` to `dtype`, but for the `chosen` layers and those that preprocess."""
     multiplying.install()
-    self_scaling.MODELS[model] = is_on
+    demand.SELF_SCALING[model] = is_on
     size = payoff.ModelSize(model)
-    reasons = {part: why for layer, why in kept.items() for part in keras_layers.all_layers(layer)}
+    kept, preprocessing = map(_with_parts, (chosen, keras_layers.preprocessing_layers(model)))
+    is_replaced = functools.cache(lambda owner: model in _with_parts([owner]))
     for layer in keras_layers.all_layers(model):
-        reason = "autocast is off" if dtype == "float32" else reasons.get(layer, "")
+        # A call replaces the choices that were made for this model, or for one around it.
+        earlier = vars(layer)[_MARK].chosen_by if _MARK in vars(layer) else ()
+        chosen_by = [x for x in earlier if not is_replaced(layer if x() is None else x())]
+        chosen_by += [weakref.ref(model)] * (layer in kept)
+        reason = "it preprocesses" if layer in preprocessing else ""
+        reason = "it is in `keep_float32`" if chosen_by else reason
+        reason = "autocast is off" if dtype == "float32" else reason
         setting = LayerSetting("float32" if reason else dtype, reason, check, size)
-        _set_mark(layer, _Mark(setting, ProductLog()))
+        _set_mark(layer, _Mark(setting, ProductLog(), tuple(chosen_by)))
         for name in _METHODS:
             if not isinstance(method := getattr(layer, name), _WrappedMethod):
                 transactions.assign(vars(layer), name, _WrappedMethod(layer, method))
     for holder in _models_that_run(model):
         for name in _FUNCTIONS:
             transactions.assign(vars(holder), name, None)
+
+
+def _with_parts(layers: Iterable[keras.Layer]) -> set[keras.Layer]:
+    return {part for layer in layers for part in keras_layers.all_layers(layer)}
 
 
 def _set_mark(layer: keras.Layer, mark: _Mark) -> None:
@@ -125,6 +138,6 @@ def _set_mark(layer: keras.Layer, mark: _Mark) -> None:
 def _models_that_run(model: keras.Layer) -> list[keras.Model]:
     """The models inside `model`, and those under `autocast` that share a layer with it."""
     layers = set(keras_layers.all_layers(model))
-    others = list(self_scaling.MODELS)
+    others = list(demand.SELF_SCALING)
     holders = (other for other in others if not layers.isdisjoint(keras_layers.all_layers(other)))
     return [holder for holder in (*layers, *holders) if isinstance(holder, keras.Model)]

@@ -13,18 +13,22 @@ import tensorflow as tf
 
 from tf_mixed import settings
 from tf_mixed.diagnosis import cause
-from tf_mixed.fit import hooks, rollback
+from tf_mixed.fit import hooks
 from tf_mixed.fit.runner import Client
 from tf_mixed.optimizers import stalls
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
-from tf_mixed.optimizers.base import ScalingOptimizer, applied_steps, scaling_optimizers_of, step_of
+from tf_mixed.optimizers.base import (
+    ScalingOptimizer,
+    applied_steps,
+    scaling_optimizers_of,
+    skips_of,
+    step_of,
+)
 from tf_mixed.optimizers.outer_rule import DEFAULT_MIN_SCALE
 
 
 class OverflowGuard(stalls.ExplainingCallback):
-    """Makes a skipped step leave no trace, and explains skips that go on.
-
-    Batch-norm statistics and metrics stay as they were before a skipped step.
+    """Keeps skipped steps out of the logged loss and metrics, and explains skips that go on.
 
     Args:
         warn_after: The skipped steps in a row after which it warns, naming the cause.
@@ -56,11 +60,9 @@ class OverflowGuard(stalls.ExplainingCallback):
         self._backups = [c for c in others if isinstance(c, keras.callbacks.BackupAndRestore)]
         self.stopped, self.message, self._skips_in_a_row, self._has_warned = False, None, 0, False
         self._unseen_steps = math.inf
-        groups = filter(None, (step_of(optimizer).group for optimizer in self._optimizers))
-        counters = [optimizer.skipped_steps for optimizer in self._optimizers]
         client = Client(
             optimizers=self._optimizers,
-            skips_to_roll_back=rollback.Skips(counters, any(group.passes > 1 for group in groups)),
+            skips_to_roll_back=skips_of(self._optimizers)._replace(restores_metrics=True),
             needs_batches=self._needs_batches,
             after_steps=self._check_skips,
             trained_nothing=self._trained_nothing,

@@ -19,7 +19,6 @@ from tf_mixed.autocasting.weights import storage, widening
 from tf_mixed.compare import batches, layer_names, modes, objectives, probe
 from tf_mixed.compare.batches import Batch
 from tf_mixed.compare.objectives import Objective
-from tf_mixed.compat import keras_layers
 from tf_mixed.diagnosis import advice, measure, passes, remedy
 from tf_mixed.diagnosis.report import LayerReport, Report
 from tf_mixed.errors import UserError
@@ -130,8 +129,7 @@ def _as_under_autocast(model: keras.Layer) -> Iterator[None]:
         if not marking.is_on(model):
             widening.widen(model)
             stack.enter_context(probe.under_float32_policies(model))
-            raw = keras_layers.preprocessing_layers(model)
-            marking.set_dtype(model, "float16", dict.fromkeys(raw, "it preprocesses"))
+            marking.set_dtype(model, "float16", ())
         yield
 
 

@@ -21,7 +21,7 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,10 +29,10 @@ import keras
 from keras.callbacks import CallbackList
 
 from tf_mixed import scopes
-from tf_mixed.compat import keras_layers, keras_models, patches
+from tf_mixed.compat import keras_layers, keras_models, keras_optimizers, patches
 from tf_mixed.fit import guards, split
 from tf_mixed.fit.guards import Guard, GuardedFunction
-from tf_mixed.fit.runner import Attempts, Client, Runner, TrainFunction
+from tf_mixed.fit.runner import Client, Runner, TrainFunction
 
 _EXTENSIONS = "_tf_mixed_extensions"  # an attribute of an optimizer or a layer
 _ATTACHED = "_tf_mixed_runner"  # a model's attribute, while its runner has clients
@@ -183,9 +183,9 @@ def set_guard(model: keras.Model, name: str, guard: Guard) -> None:
         setattr(model, name, GuardedFunction(function, model.steps_per_execution, guard))
 
 
-def attempts_of(model: keras.Model) -> Attempts | None:
+def stand_ins_of(model: keras.Model) -> Sequence[keras.Optimizer]:
     runner = model.train_function
-    return runner.attempts if isinstance(runner, Runner) else None
+    return runner.stand_ins.wrappers if isinstance(runner, Runner) and runner.stand_ins else ()
 
 
 def split_train_function(model: keras.Model) -> None:
@@ -279,10 +279,11 @@ def _begin_call(model: keras.Model, name: str, extensions: list[Extension]) -> N
 
 def _reattach(model: keras.Model) -> None:
     """A callback has compiled the model again, as to unfreeze layers, and so dropped the runner."""
-    clients, optimizers = clients_of(model), set(map(id, keras_models.optimizers_of(model)))
+    clients = clients_of(model)
+    optimizers = {id(keras_optimizers.innermost(x)) for x in keras_models.optimizers_of(model)}
     detach_all(model)
     for client in clients:
-        if optimizers.issuperset(map(id, client.optimizers)):
+        if all(id(keras_optimizers.innermost(x)) in optimizers for x in client.optimizers):
             attach(model, client)
         else:
             warnings.warn(

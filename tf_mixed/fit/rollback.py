@@ -1,8 +1,8 @@
 """Restores what a step wrote that did not count. The optimizer has left the weights alone already.
 
-After a *skipped* step, that is batch-norm statistics, other layers' state, and metrics. Seeds and
-scales move on, so that the next step does not fail in the same way. After a *refused* step, which
-is to be taken again, it is every variable.
+After a *skipped* step, that is the model's state, such as batch-norm statistics, and on request its
+metrics. Seeds and scales move on, so that the next step does not fail in the same way. After a
+*refused* step, which is to be taken again, it is every variable.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import finite, floats, xla
-from tf_mixed.compat import keras_layers, keras_models
+from tf_mixed.compat import keras_layers, keras_models, keras_optimizers
 from tf_mixed.graph import effects
 
 StepFunction = Callable[[Any], Any]  # from a batch to its logs
@@ -28,6 +28,7 @@ class Skips(NamedTuple):
     counters: Sequence[keras.Variable]  # one of them rises
     # With Horovod's `backward_passes_per_step`, a counter rises only at the end of a window.
     accumulates_gradients: bool = False
+    restores_metrics: bool = False  # otherwise the logs show that a loss was not finite
 
 
 class Snapshot:
@@ -48,7 +49,10 @@ class Snapshot:
                 variable.assign(tf.where(condition, value, variable))
 
         is_on_one_device = len({variable.device for variable in variables}) == 1
-        if is_on_one_device and not tf.executing_eagerly() and xla.is_worth_compiling(variables):
+        if tf.executing_eagerly():
+            for variable, value in pairs if condition else ():
+                variable.assign(value)
+        elif is_on_one_device and xla.is_worth_compiling(variables):
             xla.run_compiled_if_possible(select)
         else:
             select()
@@ -59,19 +63,20 @@ def around(step: StepFunction, model: keras.Model, skips: Skips) -> StepFunction
 
     def rolled_back(batch: Any) -> Any:
         run = _with_variables_created(step, model, batch)
-        snapshot = Snapshot([*_statistics(model), *_per_replica(model, model.metrics_variables)])
+        snapshot = Snapshot([*_written_state(model, run), *_metrics(model, skips)])
         skipped_before = _total(model, skips.counters)
         logs = run()
         is_skipped = _total(model, skips.counters) > skipped_before
 
         # An eager step may create more variables. Metrics begin at zero, but statistics may not.
-        variables = [v for v in _statistics(model) if id(v) in snapshot.values]
-        variables += _per_replica(model, model.metrics_variables)
+        variables = [v for v in _written_state(model, run) if id(v) in snapshot.values]
+        variables += _metrics(model, skips)
         if skips.accumulates_gradients:  # no skip is counted yet, so go by the state itself
             is_skipped |= finite.all_finite(snapshot.values) & ~finite.all_finite(variables)
-        unrestored = model.get_metrics_result()
+        edits_logs = skips.restores_metrics and isinstance(logs, dict)
+        unrestored = model.get_metrics_result() if edits_logs else {}
         snapshot.restore_if(is_skipped, variables)
-        if not isinstance(logs, dict):
+        if not edits_logs:
             return logs
         restored = model.get_metrics_result()
         names = [name for name in logs if name in restored]
@@ -126,15 +131,37 @@ def _with_variables_created(
     return lambda: step(batch)
 
 
-def _statistics(model: keras.Model) -> list[tf.Variable]:
-    layers = [layer for layer in keras_layers.all_layers(model) if layer.trainable]
-    return _per_replica(model, [v for layer in layers for v in keras_layers.own_statistics(layer)])
+def may_have_state(model: keras.Model) -> bool:
+    is_built = all(layer.built for layer in keras_layers.all_layers(model))
+    return not is_built or bool(model.non_trainable_weights or _untracked_variables(model))
 
 
-def _per_replica(model: keras.Model, variables: Sequence[keras.Variable]) -> list[tf.Variable]:
+def _untracked_variables(model: keras.Model) -> list[tf.Variable]:
+    """Keras 3 does not count a `tf.Variable` among a layer's weights."""
+    held = (value for layer in keras_layers.all_layers(model) for value in vars(layer).values())
+    return [value for value in held if issubclass(type(value), tf.Variable)]
+
+
+def _written_state(model: keras.Model, run: Any) -> list[tf.Variable]:
+    """The variables that no optimizer trains. If `run` is traced, only those that it writes."""
+    optimizers = map(keras_optimizers.innermost, keras_models.optimizers_of(model))
+    trained = {id(v) for own in optimizers for v in keras_optimizers.known_variables(own)}
+    variables = (*model.weights, *_untracked_variables(model))
+    state = _per_replica(model, [v for v in variables if id(v) not in trained])
+    if tf.executing_eagerly():
+        return state
+    written = {id(handle) for handle, _ in effects.written_variables(run.graph, REFUSES_ITSELF)}
+    return [variable for variable in state if id(variable.handle) in written]
+
+
+def _metrics(model: keras.Model, skips: Skips) -> list[tf.Variable]:
+    return _per_replica(model, model.metrics_variables if skips.restores_metrics else [])
+
+
+def _per_replica(model: keras.Model, variables: Sequence[Any]) -> list[tf.Variable]:
     """Each replica's own copy of each variable. Assigning to those needs no allreduce."""
     copies_of = model.distribute_strategy.experimental_local_results
-    return [copy for variable in variables for copy in copies_of(variable.value)]
+    return [copy for variable in variables for copy in copies_of(floats.backend_value(variable))]
 
 
 def _total(model: keras.Model, counters: Sequence[keras.Variable]) -> tf.Tensor:

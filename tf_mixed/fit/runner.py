@@ -59,12 +59,23 @@ class Attempts(Protocol):
         """Whether another function would follow the one that has just run. It works in a graph."""
 
 
+class StandIns(Protocol):
+    """Optimizers that take the steps of the model's own."""
+
+    wrappers: Sequence[keras.Optimizer]
+
+    def in_place(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around all steps, and so around their traces."""
+
+
 class Runner:
     """Stands in for one model's train function. `hooks.py` adds and removes its clients.
 
     Attributes:
         attempts: Serves every `fit` and `train_on_batch`, with clients or without.
+        stand_ins: So do these.
         guard: So does this. With `steps_per_execution`, it may see only each first batch.
+        skips: Are rolled back, unless a client has its own.
         is_split: Whether `function` leaves XLA for its collectives.
         missing_vote_warning: Is issued if a dataset is trained on and no client has `next_batch`.
     """
@@ -74,7 +85,9 @@ class Runner:
         self.clients: list[Client] = []
         self.history: Any = None  # `model.history` as they found it. Each run makes a new one.
         self.attempts: Attempts | None = None
+        self.stand_ins: StandIns | None = None
         self.guard: Guard | None = None
+        self.skips: rollback.Skips | None = None
         self.is_split, self.missing_vote_warning = False, ""
         self._step_logs: Any = None  # as the last step returned them
         self._logs: dict[str, Any] | None = None  # with those of the clients
@@ -84,17 +97,21 @@ class Runner:
         self.function = function
         self._plain: StepFunction = lambda batch: function(iter([batch]))
         # These are traced once for each step function, and serve every later `fit`.
-        self._with_rollback: dict[StepFunction, StepFunction] = {}
+        self._with_rollback: dict[tuple[StepFunction, bool], StepFunction] = {}
         self._graph_loop = functools.cache(self._new_graph_loop)
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
+        with self.stand_ins.in_place() if self.stand_ins else contextlib.nullcontext():
+            return self._execute(iterator)
+
+    def _execute(self, iterator: Iterator[Any]) -> Any:
         model, clients = self.model, self.clients
         is_dataset = isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator)
         next_batch = next((client.next_batch for client in clients if client.next_batch), None)
         if self.missing_vote_warning and is_dataset and not next_batch:
             warning, self.missing_vote_warning = self.missing_vote_warning, ""
             warnings.warn(warning, stacklevel=2)
-        has_own_step = bool(self.attempts or self.guard) and tf.executing_eagerly()
+        has_own_step = bool(self.attempts or self.guard or self.skips) and tf.executing_eagerly()
         if not (clients or has_own_step):
             return self.function(iterator)
 
@@ -148,8 +165,11 @@ class Runner:
         return self.guard.around(batch) if self.guard and is_needed else contextlib.nullcontext()
 
     def _take(self, batch: Any) -> Any:
-        for step in self._steps():
-            logs = step(batch)
+        steps = self._steps()
+        logs = (first := next(steps))(batch)
+        for step in steps:
+            (spec,), _ = first.get_concrete_function(batch).structured_input_signature  # type: ignore[attr-defined]
+            logs = _traced_for(spec, step)(batch)
         return logs
 
     def _loop_in_graph(self, batch: Any, iterator: Any) -> Any:
@@ -159,7 +179,7 @@ class Runner:
             steps = self._steps()
             done, logs, batch = self._graph_loop(next(steps))(batch, iterator, tf.constant(left))
             for step in steps:
-                logs = step(batch)
+                logs = _traced_for(iterator.element_spec, step)(batch)
             left = left - int(done) if self.attempts else 0
             batch = next(iterator, None) if left else None
         return logs
@@ -192,12 +212,13 @@ class Runner:
         return traced
 
     def _steps(self) -> Iterator[StepFunction]:
-        """The functions to call on one batch, each with a rollback if a client wants one."""
-        skips = next(filter(None, (client.skips_to_roll_back for client in self.clients)), None)
+        """The functions to call on one batch, each with a rollback if one is wanted."""
+        skips = next(filter(None, (c.skips_to_roll_back for c in self.clients)), self.skips)
         for step in self.attempts() if self.attempts and tf.executing_eagerly() else [self._plain]:
-            if skips and step not in self._with_rollback:
-                self._with_rollback[step] = rollback.around(step, self.model, skips)
-            yield self._with_rollback[step] if skips else step
+            key = (step, bool(skips and skips.restores_metrics))
+            if skips and key not in self._with_rollback:
+                self._with_rollback[key] = rollback.around(step, self.model, skips)
+            yield self._with_rollback[key] if skips else step
 
     def _client_logs(self, is_epoch_end: bool) -> dict[str, float]:
         each = (client.logs(is_epoch_end) for client in self.clients)
@@ -212,3 +233,11 @@ class Runner:
             # A mean of no values is 0, which `ModelCheckpoint` would take for the best loss.
             logs = dict.fromkeys(logs, float("nan"))
         return {**logs, **self._client_logs(is_epoch_end=True)}
+
+
+def _traced_for(spec: Any, step: Any) -> Any:
+    """A retake must know no more of a batch's shape than the first attempt did.
+
+    Keras weighs each output's logged loss by the size of the batch, or by 1 if that is unknown.
+    """
+    return step.get_concrete_function(spec)

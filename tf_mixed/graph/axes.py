@@ -56,6 +56,12 @@ def has_vector(call: Call, axes: Axes) -> bool:
     )
 
 
+def last_or_channel_axis(call: Call, rank: int) -> int:
+    """Where the features lie in the data of a product, or in its result."""
+    is_first = tf.compat.as_str(call.attributes.get("data_format") or "").startswith("NC")
+    return 1 if is_first else rank - 1
+
+
 def terms(call: Call, axes: Axes) -> int | None:
     """How many terms each entry of the result sums at most, if the shapes tell."""
     first, second = (operand.shape for operand in call.operands)
@@ -106,7 +112,7 @@ def _of_convolution(call: Call, ranks: list[int]) -> Axes | None:
     """
     if (rank := ranks[0]) != ranks[1]:
         return None
-    is_channels_first = tf.compat.as_str(call.attributes["data_format"] or "").startswith("NC")
+    is_channels_first = last_or_channel_axis(call, rank) == 1
     wanted = 0 if "BackpropInput" in call.op_type else 1 if "BackpropFilter" in call.op_type else 2
     inputs, kernel = (
         _described_shape(value, rank) if i == wanted else value.shape

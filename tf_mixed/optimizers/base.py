@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_mixed import floats
 from tf_mixed.compat import keras_models, keras_optimizers, tf_traces
-from tf_mixed.fit import hooks
+from tf_mixed.fit import guards, hooks, rollback
 from tf_mixed.optimizers import saving, stalls
 from tf_mixed.optimizers.gradients import Gradient, UnscaleLog, as_tensors, map_present
 from tf_mixed.optimizers.scaler import Scaler
@@ -49,8 +49,8 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         # Create the scaler's variables now: Keras calls `scale_loss` before `build`.
         scaler = scaler_class(settings, self._new_variable)
         saving.export_with(self, lambda: [local.variable for local in scaler.local_variables])
-        hooks.extend(self, stalls.extension(lambda: (applied_steps(self), skipped_steps(self))))
-        hooks.extend(self, _SETTLING)
+        hooks.extend(self, stalls.extension(lambda: counts_of(self)))
+        hooks.extend(self, _EXTENSION)
         self._unscale_log = UnscaleLog()
         self._pending: saving.PendingState | None = None
         self._was_traced_unbuilt = False
@@ -140,7 +140,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @property
     def dynamic_scale(self) -> keras.Variable:
-        """The scale that multiplies the loss."""
+        """The scale that multiplies the loss. Under `autocast` none does, and this one rests."""
         return self._step.scaler.variables["dynamic_scale"]
 
     @property
@@ -324,11 +324,17 @@ def variable_scope_of(optimizer: ScalingOptimizer) -> Iterator[None]:
         yield
 
 
+def wrappers_of(model: keras.Model) -> list[ScalingOptimizer]:
+    """Those that take the steps of its train function: its own, and stand-ins for the others."""
+    found = (*keras_models.optimizers_of(model), *hooks.stand_ins_of(model))
+    return [optimizer for optimizer in found if isinstance(optimizer, ScalingOptimizer)]
+
+
 def scaling_optimizers_of(model: keras.Model, needed_by: str) -> list[ScalingOptimizer]:
-    if found := [o for o in keras_models.optimizers_of(model) if isinstance(o, ScalingOptimizer)]:
+    if found := wrappers_of(model):
         return found
     raise ValueError(
-        f"{needed_by} needs one of tf_mixed's optimizers, and the model has "
+        f"{needed_by} needs `autocast` or one of tf_mixed's optimizers, and the model has "
         f"{type(model.optimizer).__name__}. Compile it with "
         "`optimizer=tf_mixed.AdaptiveLossScaleOptimizer(your_optimizer)`."
     )
@@ -343,6 +349,24 @@ def skipped_steps(optimizer: ScalingOptimizer) -> int:
     return int(optimizer.skipped_steps.value.numpy())
 
 
+def counts_of(optimizer: ScalingOptimizer) -> tuple[int, int]:
+    return applied_steps(optimizer), skipped_steps(optimizer)
+
+
+def skips_of(optimizers: Sequence[ScalingOptimizer]) -> rollback.Skips:
+    groups = filter(None, (step_of(optimizer).group for optimizer in optimizers))
+    counters = [optimizer.skipped_steps for optimizer in optimizers]
+    return rollback.Skips(counters, any(group.passes > 1 for group in groups))
+
+
+def restore_after_skips(model: keras.Model, function: str = guards.TRAIN) -> None:
+    """Has a skipped step leave the model's state as it was."""
+    if function != guards.TRAIN or not (wrappers := wrappers_of(model)):
+        return
+    if rollback.may_have_state(model):
+        hooks.runner_of(model).skips = skips_of(wrappers)
+
+
 def has_pending_state(optimizer: keras.Optimizer) -> bool:
     """Whether a state was loaded into it, and waits for its `build`."""
     return isinstance(optimizer, ScalingOptimizer) and optimizer._pending is not None  # noqa: SLF001
@@ -355,7 +379,7 @@ def _settle_pending_state(model: keras.Model, _: keras.callbacks.CallbackList) -
         optimizer.build(model.trainable_variables)
 
 
-_SETTLING = hooks.Extension(before_callbacks=_settle_pending_state)
+_EXTENSION = hooks.Extension(restore_after_skips, _settle_pending_state)
 
 
 def _check_lengths(gradients: Sequence[Any], variables: Sequence[Any]) -> None:

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tf_mixed import finite, floats
 from tf_mixed.compat import keras_optimizers, tf_xla
-from tf_mixed.optimizers import groups, self_scaling
+from tf_mixed.optimizers import demand, groups
 from tf_mixed.optimizers.gradients import Gradient, Gradients
 from tf_mixed.optimizers.groups import LocalVariable
 from tf_mixed.optimizers.outer_rule import Evidence, OuterRule, OuterState
@@ -45,7 +45,10 @@ class Scaler(abc.ABC):
             and its config.
         variables: All that is saved, by name. Names and order are part of the saved format.
         local_variables: All that is not.
+        demand: While that needs no scale, the loss gets none, and the saved one rests.
     """
+
+    presumes_demand = True
 
     def __init__(self, settings: Any, new_variable: NewVariable) -> None:
         self.settings, self._new_variable = settings, new_variable
@@ -55,7 +58,7 @@ class Scaler(abc.ABC):
                 self.add_variable(name, value)
         self.local_variables: list[LocalVariable] = []
         self._scale_in_use, self._loss = self.add_local_variable(), self.add_local_variable()
-        self.has_scaled_a_loss = False
+        self.has_scaled_a_loss, self.demand = False, demand.Demand(self.presumes_demand)
         self._warnings: set[str] = set()
 
     def build(self, inner: keras.Optimizer) -> None:  # noqa: B027
@@ -65,6 +68,8 @@ class Scaler(abc.ABC):
         """Its variables have been given saved values."""
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        if groups.in_replica():
+            self.demand.note_loss()
         scale = self.outer_scale()
         self.has_scaled_a_loss = True
         if groups.in_replica():
@@ -88,11 +93,9 @@ class Scaler(abc.ABC):
             for g, source in zip(raw, sources, strict=True)
         ]
 
-    def take_observation(self, is_judged: bool) -> Any:
-        """What this replica has seen since the last step, which it then forgets.
-
-        `is_judged` says whether the step has a `Judge`.
-        """
+    def take_observation(self) -> Any:
+        """What this replica has seen since the last step, which it then forgets."""
+        self.demand.end_step()
         return LossObservation(self._loss.read_and_reset())
 
     def allows(self, observation: Any) -> tf.Tensor | bool:
@@ -103,7 +106,9 @@ class Scaler(abc.ABC):
         """Moves the outer scale and the counters. A scaler with more to move calls this too."""
         loss_is_finite = observation.loss <= FINITE_LOSS
         evidence = Evidence(loss_is_finite=loss_is_finite, **outcome._asdict())
-        following = self.outer_rule().next_state(self.outer_state(), evidence)
+        following = self.outer_rule().next_state(state := self.outer_state(), evidence)
+        if not self.demand.is_needed:
+            following = following._replace(dynamic_scale=state.dynamic_scale)
         # Compute the state as two vectors. Otherwise XLA launches two kernels for each value.
         for dtype in (tf.float32, tf.int64):
             values = {name: v for name, v in following._asdict().items() if v.dtype == dtype}
@@ -128,16 +133,15 @@ class Scaler(abc.ABC):
 
     def outer_scale(self) -> tf.Tensor:
         """What the next loss will be multiplied by."""
-        return tf.convert_to_tensor(self.variables["dynamic_scale"])
+        is_needed = self.demand.is_needed
+        return tf.convert_to_tensor(self.variables["dynamic_scale"] if is_needed else 1.0)
 
     def scale_to_undo(self, sources: list[Any]) -> tf.Tensor:
         """What the last loss was multiplied by."""
-        scale = self.outer_scale()
         if not self.has_scaled_a_loss:
-            if self_scaling.owns_any(sources):  # `autocast` needs no loss scale
-                scale = tf.constant(1.0)
-            else:
-                self.warn_of_missing_scale_loss()
+            self.demand.note_unscaled_loss(sources)
+            self._warn_of_missing_scale_loss()
+        scale = self.outer_scale()
         if not groups.in_replica():
             return scale
         # The scale may have moved since `scale_loss`, if one backward pass is applied in parts.
@@ -147,12 +151,18 @@ class Scaler(abc.ABC):
     def outer_state(self) -> OuterState:
         return OuterState(*(tf.convert_to_tensor(self.variables[n]) for n in OuterState._fields))
 
-    def warn_of_missing_scale_loss(self) -> None:
-        self.warn_once(
-            "Gradients are being unscaled, but `scale_loss` was never called, so every step will "
-            "be far too small. In your `train_step`, differentiate `optimizer.scale_loss(loss)`, "
-            "called inside the tape."
-        )
+    def _warn_of_missing_scale_loss(self) -> None:
+        if self.demand.is_needed:
+            self.warn_once(
+                "Gradients are being unscaled, but `scale_loss` was never called, so every step "
+                "will be far too small. In your `train_step`, differentiate "
+                "`optimizer.scale_loss(loss)`, called inside the tape."
+            )
+        elif demand.computes_in_float16():
+            self.warn_once(
+                "This step computes in float16 but never calls `scale_loss`, so small "
+                "gradients will underflow. Differentiate `optimizer.scale_loss(loss)`."
+            )
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:

@@ -68,7 +68,7 @@ class Step:
         gradients = self.scaler.unscale(raw, variables) if are_scaled else without_factors(raw)
         gradients = [g and g.prepared_for(v) for g, v in zip(gradients, variables, strict=True)]
         gradients, of_judge = self._show_to_judge(gradients, variables)
-        observation = (self.scaler.take_observation(bool(of_judge)), of_judge)
+        observation = (self.scaler.take_observation(), of_judge)
 
         group = self._choose_group()
         finish = functools.partial(self._finish, inner, group, variables)

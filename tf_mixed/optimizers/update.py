@@ -144,4 +144,4 @@ def apply_reduced(optimizer: keras.Optimizer, gradients: Sequence[Any], variable
         if tf.distribute.has_strategy():
             extended = tf.distribute.get_strategy().extended
             stack.enter_context(scopes.shadowed(extended, "_use_merge_call", lambda: False))
-        optimizer.apply(gradients, variables)
+        type(optimizer).apply(optimizer, gradients, variables)  # a stand-in shadows the instance's

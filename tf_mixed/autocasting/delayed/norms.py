@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +18,7 @@ _SIGN = 2**31  # in the bits of a float32
 _MANTISSA = 2**10 - 1  # in those of a float16
 _SMALL_KERNEL, _ROW = 2**22, 2**10
 _MOST_INPUTS = 64  # XLA gives a kernel at most 96
+_SHORT = 4  # entries of a row. Fewer may all be near zero by chance.
 _OVERFLOWED = 2.0**20  # the magnitude that is assumed for an infinity
 
 
@@ -49,28 +51,49 @@ def _squares(narrow: tf.Tensor) -> tf.Tensor:
     return tf.minimum(tf.square(tf.cast(sizes, tf.float32)), _OVERFLOWED**2)
 
 
-def of_slices(operands: Sequence[tuple[tf.Tensor, Sequence[int]]]) -> list[tf.Tensor]:
-    """The first five fields of `operand_scales.Operands`.
+class Sliced(NamedTuple):
+    narrow: tf.Tensor  # from `narrowed`
+    slice_axes: Sequence[int]
+    feature_axis: int | None = None  # if a slice holds several vectors
 
-    Each operand comes from `narrowed`, with the axes along which it is cut into slices.
-    """
-    kernels = [i for i, (x, axes) in enumerate(operands) if not axes and _is_small_kernel(x)]
+
+def of_slices(operands: Sequence[Sliced]) -> list[tf.Tensor]:
+    """The first six fields of `operand_scales.Operands`."""
+    kernels = [i for i, x in enumerate(operands) if not x.slice_axes and _is_small_kernel(x.narrow)]
     found = (x for chunk in _chunks(kernels) for x in _row_sums([operands[i][0] for i in chunk]))
     shared = dict(zip(kernels, found, strict=True))
-    sums, slice_sizes, sizes = [], [], []
-    for i, (narrow, slice_axes) in enumerate(operands):
+    sums, slice_sizes, sizes, vectors = [], [], [], {}
+    for i, (narrow, slice_axes, feature_axis) in enumerate(operands):
         within = [axis for axis in range(narrow.shape.rank) if axis not in slice_axes]
         # The rows of a single slice are added up below, in a kernel that all operands share.
         summed = within if slice_axes else within[-1:]
-        own = shared[i] if i in shared else tf.reduce_sum(_squares(narrow), summed)
-        sums.append(tf.reshape(own, [-1]))
+        squares = _squares(narrow)
+        if feature_axis is not None:
+            of_vectors = tf.reduce_sum(squares, feature_axis, keepdims=True)
+            least = tf.reduce_min(tf.where(of_vectors > 0, of_vectors, math.inf), summed)
+            vectors[i] = least / count(narrow, [feature_axis])
+            squares = of_vectors if feature_axis in summed else squares
+        sums.append(shared[i] if i in shared else tf.reduce_sum(squares, summed))
         slice_sizes.append(count(narrow, within))
         sizes.append(count(narrow, range(narrow.shape.rank)))
-    largest, smallest, total = _summaries(sums)
-    is_whole = [not slice_axes for _, slice_axes in operands]
+    of_all = summaries([*sums, *vectors.values()])
+    largest, smallest, total = (field[: len(sums)] for field in of_all)
+    is_whole = [not operand.slice_axes for operand in operands]
     largest = tf.where(is_whole, total, largest)
     smallest = tf.where(is_whole & (total > 0), total, smallest)
-    return [*map(tf.sqrt, (largest, smallest, total)), tf.stack(slice_sizes), tf.stack(sizes)]
+    places = {i: len(sums) + place for place, i in enumerate(vectors)}
+    finest = tf.gather(of_all[1], [places.get(i, 0) for i in range(len(sums))])
+    finest = tf.where(
+        [i in places for i in range(len(sums))], finest, smallest / tf.stack(slice_sizes)
+    )
+    return [*map(tf.sqrt, (largest, smallest, total, finest)), *map(tf.stack, (slice_sizes, sizes))]
+
+
+def row_peaks(gradient: tf.Tensor, is_sparse: bool) -> tf.Tensor:
+    """The largest magnitude in each row. Very short rows of a kernel count together."""
+    rank, widths = gradient.shape.rank, gradient.shape.as_list()
+    long_enough = (a for a in range(rank)[::-1] if math.prod(n or 1 for n in widths[a:]) >= _SHORT)
+    return tf.reduce_max(tf.abs(gradient), [*range(1 if is_sparse else next(long_enough, 0), rank)])
 
 
 def _chunks(items: Sequence[int]) -> list[Sequence[int]]:
@@ -91,8 +114,9 @@ def _row_sums(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     return list(tf.split(sums, [x.shape[0] for x in rows]))
 
 
-def _summaries(vectors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Each vector's maximum, least positive entry and sum. Those of like length share a kernel."""
+def summaries(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Each tensor's maximum, least positive entry and sum. Those of like size share a kernel."""
+    vectors = [tf.reshape(tensor, [-1]) for tensor in tensors]
     is_long = [walk.estimated_size(vector) > 2**14 for vector in vectors]
     by_length = ([i for i, x in enumerate(is_long) if x == long] for long in (False, True))
     groups = [chunk for members in by_length for chunk in _chunks(members)]

@@ -4,11 +4,13 @@ Each operand is narrowed at one power of two, chosen from earlier steps. The nor
 which `products/slices.py` defines, tell afterwards whether a product was *sound*:
 
     no overflow       the largest slices of its operands have norms whose product fits float16
-    forward digits    every slice, and the result of the smallest two, is a normal float16
-    backward digits   so is every slice of the gradient, or else all that the gradient leads to
+    forward digits    every slice and vector keeps its digits, as does the result of the least two
+    backward digits   so does every column of the gradient, in the weight gradient that it makes,
+                      and every row, unless no row of any weight's gradient can rest on it alone
 
-The last differs because easy examples have tiny gradients, which rightly count for nothing. They
-count only if the large ones are dropped on the way, and then a later gradient is suddenly tiny.
+Easy examples have tiny gradients, which count for nothing in a sum with the others. But a row of
+an embedding or an expert may get nothing else, and a mask may drop the others on the way. Either
+shows as a weight's gradient, or a row of one, that is not far above the rounding.
 
 An operand's *divisor* is what would bring its largest slice to its target. It rises at once, and
 falls by `DECAY` per step. After an unsound step, it is what that step saw.
@@ -32,10 +34,12 @@ _MAX_NORM = 2**15.75  # float16 ends just below 2**16, and the operands are roun
 _PEAK_OVER_NORM = 2.0**7  # how far a weight gradient's largest entry may lie above a target
 _MOST_BELOW_TARGET = 2.0**-6
 _SMALLEST_NORM = 2.0**-8  # leaves room for large and small entries within a slice
-# Root mean squares. Float16 has steps of 2**-24 there, so these are off by up to 0.2% and 0.4%.
-_SMALLEST_FORWARD, _SMALLEST_BACKWARD = 2.0**-15, 2.0**-16
+# Root mean squares. Float16 has steps of 2**-24 there, so these are off by about 0.06% and 0.5%.
+_SMALLEST_FORWARD, _SMALLEST = 2.0**-15, 2.0**-18
+_FEW_TERMS = 2.0**6  # their root. More entries at float16's smallest add up to a larger error.
 _RECENT = 16  # products, which is a transformer's block
-_SMALLEST_LATER = 2.0**-20  # 2%, and only if the large slices were indeed dropped
+# What is to be measured of an unsound product. The values are part of the saved format.
+ITS_GRADIENT, ALL_OF_IT = 0.5, 1.0
 
 
 class Operands(NamedTuple):
@@ -44,6 +48,7 @@ class Operands(NamedTuple):
     largest: tf.Tensor  # norm of a slice
     smallest: tf.Tensor  # norm of a slice that is not zero, or inf
     total: tf.Tensor  # norm of all slices together
+    finest: tf.Tensor  # root mean square of the smallest vector that is not zero, or inf
     slice_size: tf.Tensor
     size: tf.Tensor
     inverse_scale: tf.Tensor
@@ -61,6 +66,7 @@ class ObservedProduct(NamedTuple):
     # Where it sums over slices, as a weight gradient does, their norms bound it too loosely. So
     # this is its largest true magnitude, or inf.
     peak: tf.Tensor | None = None
+    column_spread: tf.Tensor | float = 1.0  # of a weight gradient: its least column over its peak
     needs_every_slice: bool = True  # False for a gradient that only the update will read
 
 
@@ -68,7 +74,7 @@ class StepObservation(NamedTuple):
     """Replicas combine it by its maximum."""
 
     divisors: tf.Tensor  # by role and product. 0 for an operand that was all zeros or not finite.
-    is_unsound: tf.Tensor  # by product, 1 or 0
+    is_unsound: tf.Tensor  # by product: 0, `ITS_GRADIENT` or `ALL_OF_IT`
 
     @classmethod
     def blank(cls) -> StepObservation:
@@ -85,14 +91,15 @@ def with_stored_weights(
     Args:
         operands: Those that have a scale.
         data: For each such product, the position of its other operand.
-        results: The first five fields of `Operands`, for the float16 results.
+        results: The first six fields of `Operands`, for the float16 results.
         terms: How many each product sums.
     """
     given = Operands(*(tf.gather(field, data) for field in operands))
-    largest, _, total, _, size = results
+    largest, _, total, _, _, size = results
     gain = tf.math.divide_no_nan(total, given.total) * tf.sqrt(given.size / size)
     smallest, one = tf.where(gain > 0, gain, math.inf), tf.ones_like(gain)
-    weights = Operands(gain, smallest, one * LARGEST_DIVISOR, terms, terms, one, gain)
+    finest = smallest * tf.math.rsqrt(terms)
+    weights = Operands(gain, smallest, one * LARGEST_DIVISOR, finest, terms, terms, one, gain)
     joined = Operands(*(tf.concat(pair, 0) for pair in zip(operands, weights, strict=True)))
     return joined, largest * given.inverse_scale
 
@@ -102,6 +109,7 @@ def observe(
     slots: Sequence[tuple[int, int]],
     products: Sequence[ObservedProduct],
     other_gradient: tf.Tensor | float,
+    row_spread: tf.Tensor | float,
 ) -> StepObservation:
     """Judges a step.
 
@@ -110,6 +118,7 @@ def observe(
         slots: The role and the product of each operand that has a scale. Those come first.
         products: Those whose results are used.
         other_gradient: The size of the smallest weight gradient that no product here computes.
+        row_spread: The least ratio of a row that is not zero to the peak, in any weight gradient.
     """
     a, b = (
         Operands(*(tf.gather(field, [product[i] for product in products]) for field in operands))
@@ -126,6 +135,8 @@ def observe(
     gain = tf.minimum(rms_b * root_terms, 1.0)  # from the first operand to the result
     forward = _is_near_target(a) & _is_near_target(b)
     forward &= tf.minimum(rms_a * gain, rms_b) >= _SMALLEST_FORWARD
+    finest = tf.minimum(a.finest * tf.minimum(b.finest * root_terms, 1.0), b.finest)
+    forward &= finest >= _SMALLEST
 
     # The true size of each gradient, and what its weight gradient shows of it if that is less.
     size = a.total * tf.math.rsqrt(a.size) * a.inverse_scale
@@ -133,7 +144,11 @@ def observe(
     size = tf.where(has_peak & (b.largest > 0), tf.minimum(size, shown), size)
     later = _smallest_later(size, products, other_gradient) / a.inverse_scale
     later = tf.where([p.needs_every_slice for p in products], 0.0, later)
-    backward = (rms_a * gain >= _SMALLEST_BACKWARD) | (later * gain >= _SMALLEST_LATER)
+    backward = tf.maximum(tf.minimum(rms_a, a.finest), later * row_spread) * gain >= _SMALLEST
+    column_spread = tf.stack([product.column_spread for product in products])
+    column = a.total * tf.math.rsqrt(a.size) * column_spread * gain
+    is_even = tf.equal(column_spread, 1.0)
+    backward &= is_even | (column >= _SMALLEST * tf.maximum(root_terms / _FEW_TERMS, 1.0))
 
     is_sound = fits & tf.where([p.is_backward for p in products], backward, forward)
     # A gradient's divisor also keeps its weight gradient in range.
@@ -143,7 +158,10 @@ def observe(
     places = [role * MAX_PRODUCTS + number for role, number in slots]
     places += [places[product.first] for product in products]
     divisors = _maxima(norms * units, places, len(ROLES) * MAX_PRODUCTS)
-    is_unsound = _maxima(tf.cast(~is_sound, tf.float32), [p.number for p in products], MAX_PRODUCTS)
+    remedies = tf.where(
+        is_sound, 0.0, [ITS_GRADIENT if p.is_backward else ALL_OF_IT for p in products]
+    )
+    is_unsound = _maxima(remedies, [p.number for p in products], MAX_PRODUCTS)
     return StepObservation(tf.reshape(divisors, [len(ROLES), -1]), is_unsound)
 
 

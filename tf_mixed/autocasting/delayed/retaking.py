@@ -3,14 +3,15 @@
 Such a step was refused by the optimizer and rolled back, on all replicas. It is taken again:
 
     while the scales are still moving    by the same program, at the scales that it has just found
-    after that                           by a program that measures every operand, and cannot fail
+    after that                           by the user's float32 program, which cannot fail
 
-If that keeps happening, the products that failed are measured for good, and the next time all are.
-So a run compiles at most three programs.
+If that keeps happening, the products that failed are measured for good, or just their gradients.
+Each such change compiles the step anew, so after a few of them all products are measured.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, final
 
@@ -21,32 +22,35 @@ import tensorflow as tf
 from tf_mixed.autocasting import marking
 from tf_mixed.autocasting.delayed import operand_scales
 from tf_mixed.autocasting.delayed.scale_history import Retakes, ScaleHistory
-from tf_mixed.autocasting.delayed.tracking import ScaleTracker
+from tf_mixed.autocasting.delayed.tracking import AS_IN_ANY_LOOP, Measured, ScaleTracker
+from tf_mixed.compare import modes
 from tf_mixed.compat import keras_models
 from tf_mixed.fit import hooks, rollback
 from tf_mixed.fit.rollback import StepFunction
 from tf_mixed.fit.runner import TrainFunction
 from tf_mixed.graph import effects, self_scaled
-from tf_mixed.optimizers.base import ScalingOptimizer, applied_steps, skipped_steps, step_of
-from tf_mixed.optimizers.saving import MAX_PRODUCTS
+from tf_mixed.optimizers.base import applied_steps, skipped_steps, step_of, wrappers_of
 
-ALL = frozenset(range(MAX_PRODUCTS))
 _MOST_ATTEMPTS = 8  # at delayed scales, for one batch
 _SMALLEST_MOVE = 4.0  # of a divisor, for which the same program gets another attempt
-# One step in a hundred may be retaken, and eight more in a burst.
-_DEBT_PER_RETAKE, _MOST_DEBT = 100, 800
+# One step in a hundred may be retaken, and eight more in a burst. One that no scale cures counts
+# five times, since the next batch is likely to be of its kind.
+_DEBT_PER_RETAKE, _DEBT_OF_FLOAT32, _MOST_DEBT = 100, 400, 800
+_MOST_CHANGES = 4
+_FLOAT32 = None  # in place of the products that a program measures
 
 
 def step_with_tracker(
-    model: keras.Model, measured: frozenset[int], trackers: list[ScaleTracker]
+    model: keras.Model, measured: Measured | None, trackers: list[ScaleTracker]
 ) -> Callable[[Any], Any]:
-    """`model.train_step` at delayed scales. Each trace of it adds to `trackers`."""
-    train_step, history = model.train_step, ScaleHistory.of(model.optimizer)
+    """`model.train_step` at delayed scales, or else in float32. Each trace adds to `trackers`."""
+    train_step, history = model.train_step, ScaleHistory.of(wrappers_of(model)[0])
+    mode = modes.suspended if measured is _FLOAT32 else contextlib.nullcontext
 
     # Do not add `do_not_convert`: AutoGraph reaches the user's step through this function.
     def with_tracker(data: Any) -> Any:
-        trackers.append(tracker := ScaleTracker(history.divisors, measured))
-        with tracker.applied():
+        trackers.append(tracker := ScaleTracker(history.divisors, measured or AS_IN_ANY_LOOP))
+        with tracker.applied(), mode():
             return train_step(data)
 
     return with_tracker
@@ -57,9 +61,10 @@ class Retaker:
     """The attempts at each step of one train function, as `fit.runner.Attempts` describes them."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._model, self._optimizer = model, model.optimizer
-        self._history = ScaleHistory.of(model.optimizer)
-        self._programs: dict[frozenset[int], StepFunction] = {}
+        self._model, self._optimizer = model, wrappers_of(model)[0]
+        self._history = ScaleHistory.of(self._optimizer)
+        self._programs: dict[Measured | None, StepFunction] = {}
+        self._changes = 0
 
     def was_refused(self) -> tf.Tensor:
         return self._history.was_unsound()
@@ -67,48 +72,50 @@ class Retaker:
     def __call__(self) -> Iterator[StepFunction]:
         history = self._history
         start = history.divisors.value.numpy()
-        yield self._program(_measured_in(start))
+        yield self._program(Measured.of(start[-1]))
         if not (report := history.report.numpy())[-1].any():
             return
         step = applied_steps(self._optimizer) + skipped_steps(self._optimizer)
-        known = (start, _with_retake(history.read_retakes(), step))
+        known = (start, _with_retake(history.read_retakes(), step), self._changes)
         # Ranks whose histories differ, as when only one has loaded a file, must still act alike.
         group = step_of(self._optimizer).group
-        start, retakes = group.value_of_first(known) if group else known
-        history.retakes.assign(retakes)
-        state, is_first, is_frequent = start, retakes.latest_step == 0, retakes.debt > _MOST_DEBT
-        attempts = 1
+        start, retakes, self._changes = group.value_of_first(known) if group else known
+        state, attempts = start, 1
         while report[-1].any():
-            failed, state = report[-1] > 0, state.copy()
+            remedies, state = report[-1], state.copy()
             before, seen = state[:-1].copy(), report[:-1]
             state[:-1] = operand_scales.divisors_for_retake(before, seen)
             moves = np.abs(np.log(state[:-1] / before))[seen > 0]
             has_moved = attempts < _MOST_ATTEMPTS and (moves > np.log(_SMALLEST_MOVE)).any()
+            if not has_moved:
+                retakes = retakes._replace(debt=retakes.debt + _DEBT_OF_FLOAT32)
             # What no scale cures in the very first batch is likely to be in every batch.
-            if is_frequent or (is_first and not has_moved):
-                state[-1] = 1 if state[-1].any() else failed
-                is_frequent, attempts = False, 0
-                history.retakes.assign(retakes._replace(debt=0))
+            if retakes.debt > _MOST_DEBT or (step == 0 and not has_moved):
+                self._changes, attempts = self._changes + 1, 0
+                is_last = self._changes > _MOST_CHANGES
+                state[-1] = np.maximum(state[-1], remedies.max() if is_last else remedies)
+                retakes = retakes._replace(debt=0)
             elif not has_moved:  # the batch is an outlier, so forget it
                 history.divisors.assign(np.concatenate([start[:-1], state[-1:]]))
-                yield self._program(ALL)
-                return
+                yield self._program(_FLOAT32)
+                break
             history.divisors.assign(state)
             attempts += 1
-            yield self._program(_measured_in(state))
+            yield self._program(Measured.of(state[-1]))
             report = history.report.numpy()
+        history.retakes.assign(retakes)
 
-    def _program(self, measured: frozenset[int]) -> StepFunction:
+    def _program(self, measured: Measured | None) -> StepFunction:
         if measured not in self._programs:
             self._programs[measured] = self._new_program(measured)
         return self._programs[measured]
 
-    def _new_program(self, measured: frozenset[int]) -> StepFunction:
+    def _new_program(self, measured: Measured | None) -> StepFunction:
         trackers: list[ScaleTracker] = []
         model, history = self._model, self._history
         usual, measuring = (
             hooks.function_for(model, step_with_tracker(model, products, trackers))
-            for products in (measured, ALL)
+            for products in (measured, AS_IN_ANY_LOOP)
         )
 
         def trace(function: TrainFunction, batch: Any) -> tuple[Any, bool]:
@@ -120,8 +127,10 @@ class Retaker:
 
         def program(batch: Any) -> Any:
             traced, is_fit = trace(usual, batch)
-            if not is_fit and measured != ALL:
-                traced, _ = trace(measuring, batch)
+            if measured is _FLOAT32:
+                return traced()
+            if not is_fit:
+                return trace(measuring, batch)[0]()
             return rollback.undone_if(self.was_refused, traced, [history.divisors, history.report])
 
         function: StepFunction = tf.function(program, autograph=False, reduce_retracing=True)
@@ -131,10 +140,6 @@ class Retaker:
 def _with_retake(earlier: Retakes, step: int) -> Retakes:
     debt = max(earlier.debt - max(step - earlier.latest_step, 0), 0) + _DEBT_PER_RETAKE
     return Retakes(earlier.retaken_steps + 1, debt, step)
-
-
-def _measured_in(state: np.ndarray) -> frozenset[int]:
-    return frozenset(np.flatnonzero(state[-1]).tolist())
 
 
 def _can_be_retaken(traced: Any, trackers: list[ScaleTracker], has_group: bool) -> bool:
@@ -148,12 +153,11 @@ def _can_be_retaken(traced: Any, trackers: list[ScaleTracker], has_group: bool) 
 
 def attach(model: keras.Model) -> None:
     """Call it whenever the model has made its train function."""
-    optimizers = keras_models.optimizers_of(model)
-    optimizer = keras_models.compiled_with(model, "optimizer")
-    if not isinstance(optimizer, ScalingOptimizer) or len(optimizers) > 1 or model.run_eagerly:
+    wrappers = wrappers_of(model)
+    if not len(wrappers) == len(keras_models.optimizers_of(model)) == 1 or model.run_eagerly:
         return
     # Within a window of several passes, the ranks do not talk, and so cannot agree on a retake.
-    if (group := step_of(optimizer).group) and group.passes > 1:
+    if (group := step_of(wrappers[0]).group) and group.passes > 1:
         return
-    if hooks.attempts_of(model) is None and marking.is_on(model, ["float16"]):
-        hooks.runner_of(model).attempts = Retaker(model)
+    if marking.is_on(model, ["float16"]) and (runner := hooks.runner_of(model)).attempts is None:
+        runner.attempts = Retaker(model)

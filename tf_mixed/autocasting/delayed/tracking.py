@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast, final
 
+import numpy as np
 import tensorflow as tf
 
 from tf_mixed import floats
 from tf_mixed.autocasting.delayed import norms, operand_scales, reuse
 from tf_mixed.autocasting.delayed.operand_scales import (
+    ALL_OF_IT,
     FIRST,
     GRADIENT,
+    ITS_GRADIENT,
     ObservedProduct,
     StepObservation,
 )
@@ -25,6 +28,7 @@ from tf_mixed.autocasting.fusion import clusters, recompute
 from tf_mixed.autocasting.fusion.recompute import Reader
 from tf_mixed.autocasting.products import calls, delayed_scales, slices
 from tf_mixed.compat import tf_graphs, tf_tapes
+from tf_mixed.graph import axes as labelling
 from tf_mixed.graph import self_scaled, walk
 from tf_mixed.graph.axes import Axes
 from tf_mixed.graph.call import Call
@@ -41,6 +45,7 @@ class _Operand(NamedTuple):
     narrow: tf.Tensor
     inverse_scale: tf.Tensor
     slice_axes: Sequence[int]
+    feature_axis: int | None
     target: float
     slot: tuple[int, int]  # its role, and the number of the first product that used it
 
@@ -55,10 +60,33 @@ class _Entry(NamedTuple):
     forward_products: int  # how many had been traced before it
     # With a stored weight, `pair` lacks that. These axes then cut the product into slices.
     result_axes: Sequence[int] | None = None
+    column_axes: Sequence[int] | None = None  # of a weight gradient: those from the gradient
 
     @property
     def is_backward(self) -> bool:
         return self.pair[0].slot[0] == GRADIENT
+
+
+class _Forward(NamedTuple):
+    entry: _Entry
+    originals: Sequence[tf.Tensor]  # its operands, before like ones were merged
+    slice_axes: Sequence[int]  # of its result, and so of its gradient
+    feature_axis: int | None
+
+
+class Measured(NamedTuple):
+    """The numbers of the products that do not run at delayed scales."""
+
+    forward: frozenset[int] = frozenset()
+    anew: frozenset[int] = frozenset()  # their gradient narrows its own operands
+
+    @classmethod
+    def of(cls, remedies: np.ndarray) -> Measured:
+        chosen = (remedies >= least for least in (ALL_OF_IT, ITS_GRADIENT))
+        return cls(*(frozenset(np.flatnonzero(mask).tolist()) for mask in chosen))
+
+
+AS_IN_ANY_LOOP = Measured(frozenset(range(MAX_PRODUCTS)))
 
 
 def current() -> ScaleTracker | None:
@@ -76,17 +104,17 @@ class ScaleTracker:
 
     Args:
         divisors: A variable, whose first rows are the divisors of `operand_scales.py`.
-        measured: The numbers of the products that must be measured.
+        measured: The products that it declines.
     """
 
-    def __init__(self, divisors: Any, measured: Container[int]) -> None:
+    def __init__(self, divisors: Any, measured: Measured) -> None:
         self.graph, self.measured = tf_graphs.current_graph(), measured
         flat = tf.reshape(divisors, [-1])
         self._scales = floats.inverse_power_of_two(flat), floats.floor_to_power_of_two(flat)
         self._count = 0
         self._operands: dict[Hashable, _Operand] = {}
         self._by_origin: dict[Hashable, _Operand] = {}
-        self._forward: dict[int, tuple[_Entry, Sequence[tf.Tensor], Sequence[int]]] = {}
+        self._forward: dict[int, _Forward] = {}
         self._entries: list[_Entry] = []
         self._unjudged: list[_Entry] | None = None  # None until `close`
         self.updates = 0
@@ -99,7 +127,10 @@ class ScaleTracker:
         self._count += 1
         return self._count - 1
 
-    def forward(self, number: int, call: Call, axes: Axes) -> tuple[tf.Tensor, tf.Tensor] | None:
+    def narrows_anew(self, number: int) -> bool:
+        return number in self.measured.anew
+
+    def forward(self, number: int, call: Call, axes: Axes) -> tf.Tensor | None:
         # A depthwise filter has a slice for each channel, and those often lie far apart.
         if self._declines(number) or "Depthwise" in call.op_type:
             return None
@@ -108,18 +139,22 @@ class ScaleTracker:
         for role, how in enumerate(slices.choose(call, axes)):
             target = _WEIGHT_TARGET if is_weight[role] else _BOTH_TARGETS / _WEIGHT_TARGET
             target = math.sqrt(_BOTH_TARGETS) if is_weight[0] == is_weight[1] else target
-            pair.append(self._narrowed(call.operands[role], how.scale_axes, target, (role, number)))
-        product, entry = self._multiply(number, call, axes, pair, pair)
-        result_axes = axes.in_result([operand.slice_axes for operand in pair])
-        self._forward[number] = (entry, call.operands, result_axes)
-        return product, entry.result
+            sliced = norms.Sliced(call.operands[role], how.scale_axes, how.feature_axis)
+            pair.append(self._narrowed(sliced, target, (role, number)))
+        entry, rank = self._multiply(number, call, axes, pair, pair), len(axes.result)
+        slice_axes = axes.in_result([operand.slice_axes for operand in pair])
+        slice_axes = slice_axes[:-1] if len(slice_axes) == rank > 1 else slice_axes
+        has_vectors = len(slice_axes) < rank - 1 and any(o.feature_axis is not None for o in pair)
+        feature_axis = labelling.last_or_channel_axis(call, rank) if has_vectors else None
+        self._forward[number] = _Forward(entry, call.operands, slice_axes, feature_axis)
+        return entry.result
 
     def backward(
         self, number: int, call: Call, axes: Axes, upstream: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor] | None:
-        if self.updates or number not in self._forward:
+    ) -> tf.Tensor | None:
+        if self.updates or number not in self._forward or self.narrows_anew(number):
             return None
-        entry, originals, result_axes = self._forward[number]
+        entry, originals, slice_axes, feature_axis = self._forward[number]
         index = int(call.operands[1] is upstream)
         saved = [
             o
@@ -129,9 +164,12 @@ class ScaleTracker:
         if not saved or call.operands[index] is not upstream or self._has_other(number, upstream):
             return None
         target = _BOTH_TARGETS / max(operand.target for operand in entry.pair)
-        pair = [self._narrowed(upstream, result_axes, target, (GRADIENT, number)), saved[0]]
-        product, entry = self._multiply(number, call, axes, pair[:: -1 if index else 1], pair)
-        return product, entry.result
+        pair = [self._narrowed(norms.Sliced(upstream, slice_axes, feature_axis), target, (GRADIENT, number)), saved[0]]
+        is_of_weight = any(slices.is_weight(o.wide) for o in entry.pair if o is not saved[0])
+        kept = [axes.kept(i) if i == index else [] for i in (0, 1)]
+        column_axes = axes.in_result(kept) if is_of_weight else None
+        ordered = pair[:: -1 if index else 1]
+        return self._multiply(number, call, axes, ordered, pair, column_axes).result
 
     def times_stored(
         self,
@@ -144,10 +182,13 @@ class ScaleTracker:
     ) -> tf.Tensor | None:
         """The weight has no scale, and only the product reads it. So the result is judged."""
         data, weight = call.operands
-        if self._declines(number) or (is_gradient and self._has_other(number, data)):
+        is_declined = is_gradient and (self.narrows_anew(number) or self._has_other(number, data))
+        if is_declined or self._declines(number):
             return None
         slot = (GRADIENT if is_gradient else FIRST, number)
-        operand = self._narrowed(data, axes.kept(0), _BOTH_TARGETS / _WEIGHT_TARGET, slot)
+        operand = self._narrowed(
+            norms.Sliced(data, axes.kept(0)), _BOTH_TARGETS / _WEIGHT_TARGET, slot
+        )
         product = run(call, [operand.narrow, weight])
         inverse_scale = operand.inverse_scale if factor is None else operand.inverse_scale * factor
         result = recompute.unscaled(product, inverse_scale)
@@ -158,7 +199,7 @@ class ScaleTracker:
         return result
 
     def _declines(self, number: int) -> bool:
-        is_measured = number >= MAX_PRODUCTS or number in self.measured
+        is_measured = number >= MAX_PRODUCTS or number in self.measured.forward
         return bool(self.updates) or is_measured or not clusters.will_be_fused()
 
     def _has_other(self, number: int, upstream: tf.Tensor) -> bool:
@@ -166,32 +207,37 @@ class ScaleTracker:
         earlier = self._operands.get((GRADIENT, number))
         return earlier is not None and earlier.wide is not upstream
 
-    def _narrowed(
-        self, wide: tf.Tensor, slice_axes: Sequence[int], target: float, slot: tuple[int, int]
-    ) -> _Operand:
+    def _narrowed(self, sliced: norms.Sliced, target: float, slot: tuple[int, int]) -> _Operand:
         """An input of several products, such as attention's, is narrowed once."""
-        is_gradient = slot[0] == GRADIENT
-        key = slot if is_gradient else (_identity_of(wide), tuple(slice_axes), target)
+        (wide, slice_axes, feature_axis), is_gradient = sliced, slot[0] == GRADIENT
+        key = slot if is_gradient else (_identity_of(wide), tuple(slice_axes), feature_axis, target)
         if key not in self._operands:
             scale, inverse_scale = (norms.entry(v, _place_of(slot)) for v in self._scales)
             reader = Reader.GRADIENT_PRODUCT if is_gradient else Reader.FORWARD_PRODUCT
             narrow = norms.narrowed(recompute.copy_for(reader, wide), scale, inverse_scale)
-            self._operands[key] = _Operand(wide, narrow, inverse_scale, slice_axes, target, slot)
+            self._operands[key] = _Operand(
+                wide, narrow, inverse_scale, slice_axes, feature_axis, target, slot
+            )
             self._by_origin.setdefault(reuse.origin(wide).ref(), self._operands[key])
         return self._operands[key]
 
     def _multiply(
-        self, number: int, call: Call, axes: Axes, ordered: list[_Operand], pair: list[_Operand]
-    ) -> tuple[tf.Tensor, _Entry]:
+        self,
+        number: int,
+        call: Call,
+        axes: Axes,
+        ordered: list[_Operand],
+        pair: list[_Operand],
+        column_axes: Sequence[int] | None = None,
+    ) -> _Entry:
         product = calls.run(call, [operand.narrow for operand in ordered])
         inverse_scale = pair[0].inverse_scale * pair[1].inverse_scale
         result = recompute.unscaled(product, inverse_scale)
         is_bounded = all(set(o.slice_axes) <= set(axes.kept(i)) for i, o in enumerate(ordered))
         terms = norms.count(ordered[1].narrow, axes.summed(1))
-        self._entries.append(
-            entry := _Entry(number, pair, terms, product, result, is_bounded, self._count)
-        )
-        return product, entry
+        entry = _Entry(number, pair, terms, product, result, is_bounded, self._count)
+        self._entries.append(entry := entry._replace(column_axes=column_axes))
+        return entry
 
     def copy_of(self, tensor: tf.Tensor, is_unscaled: bool = True) -> tf.Tensor | None:
         """The float16 copy of an operand, widened. None for any other tensor."""
@@ -223,15 +269,14 @@ class ScaleTracker:
         self._by_origin = {k: o for k, o in self._by_origin.items() if o.slot in position}
         stored = [entry for entry in entries if entry.result_axes is not None]
         fields = norms.of_slices(
-            [(o.narrow, o.slice_axes) for o in operands]
-            + [(entry.product, entry.result_axes or ()) for entry in stored]
+            [norms.Sliced(o.narrow, o.slice_axes, o.feature_axis) for o in operands]
+            + [norms.Sliced(entry.product, entry.result_axes or ()) for entry in stored]
         )
         own = [field[: len(operands)] for field in fields]
         own.append(tf.gather(self._scales[1], [_place_of(o.slot) for o in operands]))
         own.append(tf.constant([operand.target for operand in operands]))
         measured = operand_scales.Operands(*own)
-        unbounded = [entry for entry in entries if not entry.is_bounded]
-        peaks = dict(zip(map(id, unbounded), self._peaks(unbounded), strict=True))
+        peaks, column_spreads, row_spread = _of_results(entries, gradients, variables)
         seconds = {id(entry): len(operands) + i for i, entry in enumerate(stored)}
         if stored:
             measured, found = operand_scales.with_stored_weights(
@@ -249,27 +294,14 @@ class ScaleTracker:
                 terms=entry.terms,
                 is_backward=entry.is_backward,
                 peak=peaks.get(id(entry)),
+                column_spread=column_spreads.get(id(entry), 1.0),
                 needs_every_slice=entry.forward_products < self._count,
             )
             for entry in entries
         ]
         other = self._smallest_other_gradient(gradients, variables)
-        observation = operand_scales.observe(measured, list(position), products, other)
+        observation = operand_scales.observe(measured, list(position), products, other, row_spread)
         return [reuse.bias_gradient(g, self.copy_of) for g in gradients], observation
-
-    def _peaks(self, entries: Sequence[_Entry]) -> list[tf.Tensor]:
-        """The largest true magnitude in each result."""
-
-        def is_checked(entry: _Entry) -> bool:
-            """A variable's gradient is read by the finite check, and XLA shares that kernel."""
-            others = (o for o in self._forward[entry.number][0].pair if o is not entry.pair[1])
-            return any(reuse.origin(o.wide).op.type == "ReadVariableOp" for o in others)
-
-        found = norms.peaks([e.result if is_checked(e) else e.product for e in entries])
-        return [
-            peak if is_checked(e) else peak * e.pair[0].inverse_scale * e.pair[1].inverse_scale
-            for e, peak in zip(entries, found, strict=True)
-        ]
 
     def _smallest_other_gradient(
         self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
@@ -295,6 +327,36 @@ class ScaleTracker:
         ends = [*(t.op for t in self.graph.outputs), *tf_graphs.side_effects(self.graph)]
         used = walk.ancestors(ends, set(self.graph.get_operations()))
         return not any(entry.result.op in used for entry in self._unjudged)
+
+
+def _of_results(
+    entries: Sequence[_Entry], gradients: Sequence[tf.Tensor], variables: Sequence[Any]
+) -> tuple[dict[int, tf.Tensor], dict[int, tf.Tensor], tf.Tensor | float]:
+    """The fields `peak` and `column_spread` by the id of an entry, and the spread of the rows."""
+    needed = [e for e in entries if not e.is_bounded or e.column_axes is not None]
+    parts = list(map(_partial_peaks, needed))
+    for gradient, variable in zip(gradients, variables, strict=True):
+        is_sparse = gradient.shape != tuple(variable.shape)
+        if is_sparse or gradient.shape.rank > 1:
+            parts.append(norms.row_peaks(gradient, is_sparse))
+    if not parts:
+        return {}, {}, 1.0
+    largest, smallest, _ = norms.summaries(parts)
+    # A gradient that is not finite is skipped, or else has overflowed, which shows in its peak.
+    spreads = tf.where((largest > 0) & (largest < math.inf), smallest / largest, 1.0)
+    own = list(enumerate(needed))
+    peaks = {id(e): norms.entry(largest, i) for i, e in own if not e.is_bounded}
+    columns = {id(e): norms.entry(spreads, i) for i, e in own if e.column_axes is not None}
+    return peaks, columns, tf.reduce_min(tf.concat([spreads[len(needed) :], [1.0]], 0))
+
+
+def _partial_peaks(entry: _Entry) -> tf.Tensor:
+    """True magnitudes. The finite check finds the same of a weight gradient, and XLA shares it."""
+    if entry.column_axes is None:
+        peak = tf.maximum(floats.partial_peaks(entry.product), 0.0)
+        return peak * entry.pair[0].inverse_scale * entry.pair[1].inverse_scale
+    others = [axis for axis in range(entry.result.shape.rank) if axis not in entry.column_axes]
+    return tf.maximum(floats.peak(entry.result, others), 0.0)
 
 
 def _place_of(slot: tuple[int, int]) -> int:

@@ -10,6 +10,7 @@ further shape. So a marked graph holds no op that only XLA has.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Container
 
 import tensorflow as tf
@@ -76,6 +77,12 @@ def mark_for_xla(graph: tf.Graph, op_types: Container[str]) -> None:
             if op.type in op_types and name not in op.node_def.attr:
                 op._set_attr(name, mark)  # noqa: SLF001
         graph._attr_scope_map.setdefault(name, lambda node: mark if node.op in op_types else None)  # noqa: SLF001
+
+
+def in_cluster(is_marked: bool) -> contextlib.AbstractContextManager[object]:
+    """For a conditional that XLA can compile. Unmarked, it would cut the cluster in two."""
+    marks = {_XLA_MARK: tf.compat.v1.AttrValue(b=True)}
+    return tf_graphs.current_graph()._attr_scope(marks if is_marked else {})  # noqa: SLF001
 
 
 def marks_for_xla(graph: tf.Graph | None) -> bool:

@@ -92,7 +92,7 @@ def _winners(images: tf.Tensor, window: Pair, strides: Pair, counts: Pair) -> tf
     best, *others = (images[:, row, column] for row, column in itertools.product(rows, columns))
     winners = tf.zeros([], tf.int8)
     for place, other in enumerate(others, 1):
-        wins = other > best
+        wins = ~(best >= other)  # as XLA's own form compares, which matters for a NaN
         best = tf.where(wins, other, best)
         winners = tf.where(wins, tf.constant(place, tf.int8), winners)
     # Store them: if each kernel computed them again, its rounding could break a tie differently.

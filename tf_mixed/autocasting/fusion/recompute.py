@@ -10,6 +10,8 @@ A copy has the value of its original. What is copied decides the cost, never the
 from __future__ import annotations
 
 import enum
+import functools
+from typing import Any
 
 import tensorflow as tf
 
@@ -36,6 +38,7 @@ class Reader(enum.IntEnum):
     GRADIENT_NORM = enum.auto()
     GRADIENT_PRODUCT = enum.auto()
     SUMMED_GRADIENT_PRODUCT = enum.auto()
+    PEAK = enum.auto()
 
 
 # Each pair is the reader that measures an operand, and the one that narrows it.
@@ -66,6 +69,27 @@ def copy_for(reader: Reader, operand: tf.Tensor, number: int = 0) -> tf.Tensor:
     if not clusters.will_be_fused() or operand.graph is not tf_graphs.current_graph():
         return operand
     return _Copier(reader + number * len(Reader), operand).copy(operand)
+
+
+def copy_for_branch(operand: tf.Tensor, outer: Any) -> tf.Tensor:
+    """XLA stores whatever a branch reads of the graph around it, even if it is never taken."""
+    if not clusters.will_be_fused() or getattr(operand, "graph", None) is not outer:
+        return operand
+    fused = _Copier(0, operand).fused
+
+    @functools.cache
+    def copy(name: str, is_widening: bool = False) -> tf.Tensor:
+        tensor = outer.get_tensor_by_name(name)
+        op, is_unscaled = tensor.op, _is_unscaled(tensor)
+        if not (is_unscaled or name in fused or (is_widening and op.type in ("Cast", "Neg"))):
+            return tensor
+        widens = is_unscaled or (is_widening and op.type == "Neg")
+        inputs = [copy(x.name, widens and not i) for i, x in enumerate(_inputs(tensor))]
+        if op.type in ("IdentityN", "PreventGradient"):
+            return inputs[0]
+        return tf_graphs.copy_op(op, inputs, []).outputs[0]
+
+    return copy(operand.name)
 
 
 class _Copier:

@@ -23,12 +23,15 @@ class DelayedScales(Protocol):
     def next_number(self) -> int:
         """Products that stay in float32 take one too, so that no number depends on a shape."""
 
-    def forward(self, number: int, call: Call, axes: Axes) -> tuple[tf.Tensor, tf.Tensor] | None:
-        """The float16 product and its float32 result."""
+    def narrows_anew(self, number: int) -> bool:
+        """Whether a product's gradient is measured, and takes nothing from the forward pass."""
+
+    def forward(self, number: int, call: Call, axes: Axes) -> tf.Tensor | None:
+        """The float32 result."""
 
     def backward(
         self, number: int, call: Call, axes: Axes, upstream: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor] | None:
+    ) -> tf.Tensor | None:
         """As `forward`, for a product in the gradient of the one with this number."""
 
     def times_stored(

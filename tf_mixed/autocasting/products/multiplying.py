@@ -18,6 +18,7 @@ from tf_mixed.autocasting.fusion import clusters, recompute
 from tf_mixed.autocasting.products import (
     calls,
     delayed_scales,
+    fallback,
     operands,
     slices,
     stored_products,
@@ -114,25 +115,28 @@ def multiply(
     with tf.name_scope(self_scaled.SELF_SCALED):
         with tf_tapes.not_recorded():
             narrowed: list[Operand] = []
-            if found := _at_delayed_scales(call, axes, reusable, number):
-                product, result = found
+            if not tf.executing_eagerly():  # this op never runs, but has attributes in plain form
+                unnamed = calls.run(dataclasses.replace(call, name=None))
+                call = dataclasses.replace(call, attributes=Call.of(unnamed.op).attributes)
+            if (delayed := _at_delayed_scales(call, axes, reusable, number)) is not None:
+                result = delayed
             elif isinstance(dtype, Switch):
-                product, result, narrowed = _switched(dtype, call, axes, reusable)
+                result, narrowed = _switched(dtype, call, axes, reusable)
             elif dtype == tf.float16:
-                product, result, narrowed = _measured(
-                    call, axes, reusable, slices.choose(call, axes)
-                )
+                result, narrowed = _measured(call, axes, reusable, slices.choose(call, axes))
             else:  # bfloat16 has float32's range
                 product = calls.run(call, [tf.cast(operand, dtype) for operand in call.operands])
                 result = tf.cast(product, tf.float32)
             result = gradients.without_gradient(result, call.operands)
+        if number is not None and (scales := delayed_scales.current()):
+            narrowed = [] if scales.narrows_anew(number) else narrowed
         settings = {
             "dtype": dtype.name,
             "op": call.op_type,
-            "attributes": (call if tf.executing_eagerly() else Call.of(product.op)).attributes,
-            "operands": [(operand.scale_axes, operand.log2_bound) for operand in narrowed],
+            "attributes": call.attributes,
+            "operands": [operand[2:] for operand in narrowed],
             "result": axes.in_result([operand.scale_axes for operand in narrowed]),
-            "number": number if found else None,
+            "number": None if delayed is None else number,
             "is_marked": clusters.marks_for_xla(tf_graphs.current_graph()),
         }
         saved = [tensor for operand in narrowed for tensor in operand[:2]]
@@ -177,8 +181,8 @@ def _flattened(dtype: Precision, call: Call, number: int | None) -> tf.Tensor:
 
 def _at_delayed_scales(
     call: Call, axes: Axes, reusable: Reusable, number: int | None
-) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """The float16 product and the float32 result, unless the operands must be measured."""
+) -> tf.Tensor | None:
+    """The float32 result, unless the operands must be measured."""
     if (delayed := delayed_scales.current()) is None:
         return None
     if reusable.number is not None:
@@ -188,13 +192,19 @@ def _at_delayed_scales(
 
 def _measured(
     call: Call, axes: Axes, reusable: Reusable, chosen: Sequence[Slices]
-) -> tuple[tf.Tensor, tf.Tensor, list[Operand]]:
-    """The float16 product, the float32 result, and the operands that its gradient can use again."""
+) -> tuple[tf.Tensor, list[Operand]]:
+    """The float32 result, and the operands that its gradient can use again."""
     for index, other in _saved_operands(call, reusable):
-        if found := _times_saved(call, axes, index, other, reusable):
-            return *found, []
-    pair = [operands.narrowed(wide, *how) for wide, how in zip(call.operands, chosen, strict=True)]
-    return *_product(call, axes, pair), pair
+        if run := _times_saved(call, axes, index, other, reusable):
+            # It has lost what it lost in the forward pass. The rows of a gradient may be tiny.
+            return fallback.guarded(call, [None, other][:: -1 if index else 1], run), []
+    pair = [_narrowed(wide, how) for wide, how in zip(call.operands, chosen, strict=True)]
+    return fallback.guarded(call, pair, lambda: _product(call, axes, pair)), pair
+
+
+def _narrowed(wide: tf.Tensor, how: Slices) -> Operand:
+    operand = operands.narrowed(wide, how.scale_axes, how.log2_bound)
+    return operand._replace(feature_axis=how.feature_axis)
 
 
 def _saved_operands(call: Call, reusable: Reusable) -> Iterator[tuple[int, Operand]]:
@@ -207,12 +217,11 @@ def _saved_operands(call: Call, reusable: Reusable) -> Iterator[tuple[int, Opera
 
 def _switched(
     switch: Switch, call: Call, axes: Axes, reusable: Reusable
-) -> tuple[tf.Tensor, tf.Tensor, list[Operand]]:
+) -> tuple[tf.Tensor, list[Operand]]:
     """As `_measured`. It saves only how it slices, and the backward pass narrows anew."""
-    product = calls.run(call)  # for its shape and attributes. It never runs.
-    bare, chosen = dataclasses.replace(Call.of(product.op), inputs=[]), slices.choose(call, axes)
+    bare, chosen = Call(call.op_type, [], call.attributes), slices.choose(call, axes)
     saved = [
-        (index, Slices(list(x.scale_axes), x.log2_bound))
+        (index, Slices(list(x.scale_axes), x.log2_bound, x.feature_axis))
         for index, x in _saved_operands(call, reusable)
     ]
 
@@ -222,43 +231,44 @@ def _switched(
     def narrow(*inputs: tf.Tensor) -> tf.Tensor:
         own, again = dataclasses.replace(bare, inputs=list(inputs)), _NOTHING
         for index, how in saved:
-            narrowed = (other := own.operands[1 - index], operands.narrowed(other, *how))
+            narrowed = (other := own.operands[1 - index], _narrowed(other, how))
             again = Reusable([narrowed], own.operands[index], reusable.slice_axes)
-        return _measured(own, axes, again, chosen)[1]
+        return _measured(own, axes, again, chosen)[0]
 
     key = (bare, axes, chosen, saved, reusable.slice_axes)
     result = switches.either(switch, wide, narrow, call.inputs, key)
-    result.set_shape(product.shape)
+    result.set_shape(calls.run(call).shape)
     unused = tf.constant(0.0)
-    return product, result, [Operand(unused, unused, *how) for how in chosen]
+    return result, [Operand(unused, unused, *how) for how in chosen]
 
 
 def _times_saved(
     call: Call, axes: Axes, index: int, other: Operand, reusable: Reusable
-) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """Multiplies the gradient at `index` by a narrow operand of the forward pass, if it can."""
+) -> Callable[[], tf.Tensor] | None:
+    """What multiplies the gradient at `index` by a narrow operand of the forward pass, if any."""
     wide, order = call.operands[index], -1 if index else 1
     if set(other.scale_axes) <= set(axes.kept(1 - index)):
         scale_axes = [axis for axis in reusable.slice_axes if axis in axes.kept(index)]
         bound = operands.LOG2_MAX_PRODUCT - other.log2_bound
         operand = operands.narrowed(wide, scale_axes, bound, is_gradient=True)
-        return _product(call, axes, [operand, other][::order])
+        return lambda: _product(call, axes, [operand, other][::order])
     if not operands.can_fold(axes, index, other):
         return None
     operand = operands.narrowed_with_scales_of(wide, reusable.slice_axes, axes, index, other)
-    product = calls.run(call, [operand.narrow, other.narrow][::order])
-    return product, recompute.unscaled(product, operands.aligned(operand, axes[index], axes.result))
+    pair = [operand.narrow, other.narrow][::order]
+    inverse_scale = operands.aligned(operand, axes[index], axes.result)
+    return lambda: recompute.unscaled(calls.run(call, pair), inverse_scale)
 
 
-def _product(call: Call, axes: Axes, pair: Sequence[Operand]) -> tuple[tf.Tensor, tf.Tensor]:
+def _product(call: Call, axes: Axes, pair: Sequence[Operand]) -> tf.Tensor:
     product = calls.run(call, [operand.narrow for operand in pair])
     first, second = (operands.aligned(pair[i], axes[i], axes.result) for i in (0, 1))
     # Apply the inverse scales one by one: their product can leave float32's range where the result
     # does not. Grappler would regroup two multiplications, but not across a division or a negation.
     if not clusters.will_be_fused():
-        return product, tf.cast(product, tf.float32) * second / (1 / first)
+        return tf.cast(product, tf.float32) * second / (1 / first)
     negative = tf.multiply(tf.cast(-product, tf.float32), second, recompute.UNSCALED)
-    return product, tf.multiply(-negative, first, recompute.UNSCALED)
+    return tf.multiply(-negative, first, recompute.UNSCALED)
 
 
 def _call_in(settings: dict[str, Any], tensors: Sequence[tf.Tensor]) -> Call:

@@ -36,6 +36,7 @@ class Operand(NamedTuple):
     inverse_scale: tf.Tensor  # powers of two, with a length of 1 on all axes but `scale_axes`
     scale_axes: Sequence[int]
     log2_bound: float  # of the norm of each slice of `narrow`
+    feature_axis: int | None = None  # as in `slices.Slices`
 
 
 def narrowed(
@@ -125,7 +126,8 @@ def _inverse_scale(
     small, plain, large = _norms_at_three_scales(wide, reader, others)
     norm = tf.where(plain < _SMALLEST_PLAIN, small * (factor / _RESCALING), plain * factor)
     norm = tf.where(plain < math.inf, norm, large * (factor * _RESCALING))
-    return floats.nearest_power_of_two(tf.maximum(norm, floats.SMALLEST_SCALE))
+    norm = tf.minimum(tf.maximum(norm, floats.SMALLEST_SCALE), floats.LARGEST_SCALE)
+    return floats.nearest_power_of_two(norm)
 
 
 def _norms_at_three_scales(wide: tf.Tensor, reader: Reader, axes: list[int]) -> list[tf.Tensor]:

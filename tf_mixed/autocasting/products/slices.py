@@ -7,18 +7,23 @@ because their gradients then cost far fewer bytes: weights, and under XLA the he
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_mixed.autocasting.products.operands import LOG2_MAX_PRODUCT
-from tf_mixed.compat import tf_xla
+from tf_mixed.compat import tf_graphs, tf_xla
+from tf_mixed.graph import axes as labelling
 from tf_mixed.graph import self_scaled
 from tf_mixed.graph.axes import Axes
 from tf_mixed.graph.call import Call
 
 # The data gets less than half of the range: the weight gradient sums over all of its slices.
 _LOG2_DATA_BOUND = 4.0
+_LOG2_LARGEST_ENTRY = 2.0  # of any float32, at the largest scale
+_MOST_OPS = 128  # behind a parameter
 # What a layer may do to its variables before a product, as for LoRA or a reshaped kernel.
 _WEIGHT_OPS = frozenset(
     """AddV2 Cast ExpandDims Identity MatMul Mul RealDiv Reshape Squeeze StopGradient
@@ -29,6 +34,7 @@ _WEIGHT_OPS = frozenset(
 class Slices(NamedTuple):
     scale_axes: list[int]
     log2_bound: float
+    feature_axis: int | None  # that of its vectors, if several positions or tokens share a scale
 
 
 def choose(call: Call, axes: Axes) -> list[Slices]:
@@ -42,11 +48,54 @@ def choose(call: Call, axes: Axes) -> list[Slices]:
     if len(batch[0]) > 1 and not any(are_weights) and tf_xla.will_be_compiled():  # attention
         chosen = batch
 
+    half = LOG2_MAX_PRODUCT / 2
+    # The largest scale leaves data near float32's largest number above their bound.
+    highest = _LOG2_LARGEST_ENTRY + math.log2(labelling.terms(call, axes) or 1) / 2
+    bounds = (_LOG2_DATA_BOUND, LOG2_MAX_PRODUCT - min(max(highest, _LOG2_DATA_BOUND), half))
     if chosen == batch:  # with equal bounds, one narrow gradient serves both its products
-        first = LOG2_MAX_PRODUCT / 2
-    else:
-        first = _LOG2_DATA_BOUND if chosen[0] != batch[0] else LOG2_MAX_PRODUCT - _LOG2_DATA_BOUND
-    return list(map(Slices, chosen, (first, LOG2_MAX_PRODUCT - first)))
+        bounds = (half, half)
+    features = [_feature_axis(call, axes, i, chosen[i]) for i in (0, 1)]
+    return list(map(Slices, chosen, bounds if chosen[0] != batch[0] else bounds[::-1], features))
+
+
+def _feature_axis(call: Call, axes: Axes, index: int, scale_axes: Sequence[int]) -> int | None:
+    operand, rank = call.operands[index], len(axes[index])
+    if rank < 2 or _is_parameter(operand):
+        return None
+    if "Conv" in call.op_type:
+        is_kernel = index == 1 and "BackpropFilter" not in call.op_type
+        axis = labelling.last_or_channel_axis(call, rank)
+        return None if is_kernel or set(range(rank)) - {axis} <= set(scale_axes) else axis
+    # A layer's weights may sum several heads of a token, and a small one then counts for little.
+    is_leading = list(scale_axes) == axes.kept(index) == list(range(len(scale_axes)))
+    if is_leading and _is_parameter(call.operands[1 - index]):
+        return None
+    axis = rank - 1
+    if tf.is_symbolic_tensor(operand) and operand.op.type == "Transpose":
+        order = tf.get_static_value(operand.op.inputs[1])
+        axis = axis if order is None else int((order % rank).argmax())
+    return None if set(range(rank)) - {axis} <= set(scale_axes) else axis
+
+
+def _is_parameter(tensor: tf.Tensor) -> bool:
+    """As `is_weight`, but through any ops, as those that dequantize. Only a graph can tell."""
+    if not tf.is_symbolic_tensor(tensor):
+        return False
+    ops = [tensor.op]
+    for op in ops:
+        if _is_input(op) or len(ops) > _MOST_OPS:
+            return False
+        is_product = op.type == "IdentityN" and self_scaled.is_self_scaled(op)
+        ops += [x.op for x in (op.inputs[1:3] if is_product else op.inputs) if x.op not in ops]
+    return any(op.type == "ReadVariableOp" for op in ops)
+
+
+def _is_input(op: tf.Operation) -> bool:
+    if op.type == "Const":
+        return bool(op.outputs[0].shape.rank > 1)
+    if op.type == "Placeholder":
+        return bool(op.outputs[0].dtype != tf.resource)
+    return tf_graphs.is_stateful(op) and op.type != "ReadVariableOp"
 
 
 def is_weight(tensor: tf.Tensor) -> bool:

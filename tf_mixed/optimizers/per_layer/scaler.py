@@ -11,11 +11,10 @@ import tensorflow as tf
 from tf_mixed import floats
 from tf_mixed.compat import keras_optimizers, tf_tapes, tf_xla
 from tf_mixed.graph import self_scaled
-from tf_mixed.optimizers import self_scaling
 from tf_mixed.optimizers.gradients import Gradient, Gradients, values_of, with_values
 from tf_mixed.optimizers.groups import LocalVariable
 from tf_mixed.optimizers.outer_rule import OuterRule
-from tf_mixed.optimizers.per_layer.backward import emit, linearity, plan, seeds, trace
+from tf_mixed.optimizers.per_layer.backward import emit, plan, seeds, trace
 from tf_mixed.optimizers.per_layer.rules import closed_loop
 from tf_mixed.optimizers.per_layer.rules.layers import (
     OBSERVED_ROWS,
@@ -65,7 +64,6 @@ class PerLayerScaler(Scaler):
         self._inner: keras.Optimizer | None = None
         self._parts: list[_Columns] = []
         self._fed_columns: set[int] = set()  # those that a site feeds, in any traced pass
-        self._has_no_sites = False
         with tf.init_scope():
             self._since_refresh = self.add_variable("steps_since_refresh", tf.constant(0, tf.int64))
             self._add_columns("shared_slot", 1)
@@ -76,7 +74,7 @@ class PerLayerScaler(Scaler):
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         scaled = super().scale_loss(loss)
-        return scaled if tf.executing_eagerly() else seeds.mark(scaled)
+        return scaled if tf.executing_eagerly() or not self.demand.is_needed else seeds.mark(scaled)
 
     def unscale(self, raw: list[Any], sources: list[Any]) -> Gradients:
         """Replaces the tape's gradients by those of a second backward pass, which has sites."""
@@ -84,12 +82,10 @@ class PerLayerScaler(Scaler):
         scaled = [i for i, g in enumerate(gradients) if g and g.factor is not None]
         as_is = [g.tensor for g in gradients if g and g.factor is None]
         tensors = [values_of(raw[i]) for i in scaled]
-        if (graph := self._graph_to_rewrite(tensors, sources)) is None:
+        if not self.demand.is_needed or (graph := self._graph_to_rewrite(tensors)) is None:
             return gradients
         found = trace.trace(graph, tensors, as_is)
         if not self_scaled.computes_in_float16([node.op for node in found.body.nodes]):
-            if self_scaling.owns_any(sources):
-                self._warn_of_clips(found)
             return gradients
         self._warn_of_side_effects(found)
         unknown = plan.unknown_nodes(found.body)
@@ -119,11 +115,9 @@ class PerLayerScaler(Scaler):
             gradients[i] = Gradient(with_values(raw[i], tensor), factor)
         return gradients
 
-    def take_observation(self, is_judged: bool) -> PerLayerObservation | LossObservation:
-        """A step of `fit` under `autocast` has no site, and is spared the layers' kernels."""
-        outer: LossObservation = super().take_observation(is_judged)
-        self._has_no_sites = is_judged and not self._fed_columns
-        if self._has_no_sites:
+    def take_observation(self) -> PerLayerObservation | LossObservation:
+        outer: LossObservation = super().take_observation()
+        if not self.demand.is_needed:
             return outer
         table = tf.concat([part.observed.read_and_reset() for part in self._parts], axis=1)
         return PerLayerObservation(outer.loss, LayerObservation.from_table(table))
@@ -165,7 +159,7 @@ class PerLayerScaler(Scaler):
         scales: dict[str, float] = {}
         variables = keras_optimizers.known_variables(self._inner)
         found = self._state().scale.numpy()[1:]
-        if self._has_no_sites:
+        if not self.demand.is_needed:
             found[:] = self.outer_scale()
         for variable, scale in zip(variables, found, strict=True):
             path = floats.name_of(variable)
@@ -208,7 +202,7 @@ class PerLayerScaler(Scaler):
         can_fall = outer > self.outer_rule().min_scale
         return (too_high & can_fall) | tf.reduce_any(sites.overflow_gain > 0)
 
-    def _graph_to_rewrite(self, tensors: list[tf.Tensor], sources: list[Any]) -> tf.Graph | None:
+    def _graph_to_rewrite(self, tensors: list[tf.Tensor]) -> tf.Graph | None:
         graphs = (tensor.graph for tensor in tensors if tf.is_symbolic_tensor(tensor))
         graph = next((graph for graph in graphs if seeds.seeds_in(graph)), None)
         if tf.executing_eagerly():
@@ -222,7 +216,7 @@ class PerLayerScaler(Scaler):
             return None  # an outer tape will differentiate these gradients, and knows only them
         else:
             return graph
-        if self.has_scaled_a_loss and tensors and not self_scaling.owns_any(sources):
+        if self.has_scaled_a_loss and tensors:
             self.warn_once(f"One scale serves all layers, because {why}.")
         return None
 
@@ -243,17 +237,4 @@ class PerLayerScaler(Scaler):
                 f"One scale serves the backward pass up to '{op.name}' ({op.type}), because that "
                 "op has a side effect. If it acts on finished gradients, call "
                 "`unscale_gradients` before it and `apply_unscaled` after it.",
-            )
-
-    def _warn_of_clips(self, found: trace.Trace) -> None:
-        """A float32 script's clip is right under `autocast`, but not under a loss scale."""
-        ops = (node.op for node in plan.unknown_nodes(found.body))
-        clips = [
-            op for op in ops if op.type in linearity.CLIPS and not self_scaled.is_self_scaled(op)
-        ]
-        if clips and self.outer_rule().max_scale != 1:
-            self.warn_once(
-                f"'{clips[0].name}' ({clips[0].type}) acts on a gradient that is multiplied by the "
-                "loss scale, and so distorts it. `autocast` needs no loss scale: pass this "
-                "optimizer `initial_scale=1, max_scale=1`.",
             )

@@ -51,8 +51,6 @@ BILINEAR = {**op_types.PRODUCTS, **with_value((0, 1), "Mul MulNoNan")}
 VARIADIC = frozenset({"AddN", "ConcatV2", "DynamicStitch", "Pack"})
 # Gradients reach these in float32, where all ranks have the same scale.
 _COLLECTIVES = with_value((0,), "HorovodAllreduce")
-# Of a gradient, these are certainly not linear. Clips are made of them.
-CLIPS = frozenset({"ClipByValue", "Maximum", "Minimum", "Sign", "Tanh"})
 
 _ZEROS = frozenset({"ZerosLike", "TensorListReserve"})
 SHAPE_READERS = (

@@ -1,0 +1,93 @@
+"""Has a model's plain optimizers take their steps through wrappers that the user never sees.
+
+So they skip bad steps, and can refuse one. The model keeps its own objects, and saves only those.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, final
+
+import keras
+import tensorflow as tf
+
+from tf_mixed import scopes
+from tf_mixed.compat import keras_layers, keras_models, keras_optimizers, tf_traces
+from tf_mixed.fit import hooks
+from tf_mixed.optimizers import stalls
+from tf_mixed.optimizers.base import ScalingOptimizer, counts_of, restore_after_skips
+from tf_mixed.optimizers.on_demand import OnDemandLossScaleOptimizer
+
+_STAND_IN = "_tf_mixed_stand_in"  # the attribute of an optimizer
+
+
+@final
+class _StandIn:
+    """It hides the wrapper from Keras, which would save any optimizer that another one holds."""
+
+    def __init__(self, own: keras.Optimizer) -> None:
+        self._own, inner = own, keras_optimizers.innermost(own)
+        with scopes.patched(inner, "loss_scale_factor", None):
+            self.wrapper = OnDemandLossScaleOptimizer(inner)
+        hooks.extend(own, stalls.extension(lambda: counts_of(self.wrapper)))
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        members = keras_optimizers.members(self.wrapper.inner_optimizer)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(scopes.shadowed(self._own, "scale_loss", self.wrapper.scale_loss))
+            stack.enter_context(scopes.shadowed(self._own, "apply", self._apply))
+            for member in members:  # the wrapper would clear it for good
+                stack.enter_context(scopes.shadowed(member, "loss_scale_factor", None))
+            yield
+
+    @tf.autograph.experimental.do_not_convert
+    def _apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        own = self._own
+        if trainable_variables is not None and len(grads) > 0 and not own.built:
+            trainable_variables = list(trainable_variables)
+            with keras.name_scope(own.name, caller=own):
+                if own is not self.wrapper.inner_optimizer:  # it has variables of its own to save
+                    own.build(trainable_variables)
+                self.wrapper.build(trainable_variables)
+        self.wrapper.apply(grads, trainable_variables)
+
+
+@final
+class _OfModel:
+    """Those of one train function, as `fit.runner.StandIns` describes them."""
+
+    def __init__(self, model: keras.Model) -> None:
+        # Beside float16 layers, Keras's own wrapper has a scale to keep.
+        has_float16 = any(x.compute_dtype == "float16" for x in keras_layers.all_layers(model))
+        excluded = keras.optimizers.LossScaleOptimizer if has_float16 else ScalingOptimizer
+        plain = [own for own in keras_models.optimizers_of(model) if not isinstance(own, excluded)]
+        with tf.init_scope(), _scope_of(model):
+            for own in plain:
+                if _STAND_IN not in vars(own):
+                    vars(own)[_STAND_IN] = _StandIn(own)
+        self._members: list[_StandIn] = [vars(own)[_STAND_IN] for own in plain]
+        self.wrappers: Sequence[keras.Optimizer] = [member.wrapper for member in self._members]
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        # A `train_step` that is a `tf.function` may have been traced without them.
+        with contextlib.ExitStack() as stack, tf_traces.traced_as(_STAND_IN):
+            for member in self._members:
+                stack.enter_context(member.in_place())
+            yield
+
+
+def _scope_of(model: keras.Model) -> contextlib.AbstractContextManager[object]:
+    strategy = model.distribute_strategy
+    return (
+        contextlib.nullcontext() if strategy is tf.distribute.get_strategy() else strategy.scope()
+    )
+
+
+def attach(model: keras.Model) -> None:
+    """Call it whenever the model has made its train function."""
+    if (runner := hooks.runner_of(model)).stand_ins is None:
+        runner.stand_ins, runner.skips = _OfModel(model), None
+        restore_after_skips(model)
