@@ -33,7 +33,9 @@ def twins(parts, optimizer=tools.Recorder, **how):
         model.compile(optimizer(), **{"loss": "mse", "jit_compile": True, **how})
         return model
 
-    return compiled(lambda model: model), compiled(functools.partial(tf_mixed.autocast, check=False))
+    return compiled(lambda model: model), compiled(
+        functools.partial(tf_mixed.autocast, check=False)
+    )
 
 
 def rows(arrays):
@@ -70,7 +72,10 @@ def test_one_outlying_target_spares_the_other_rows_of_an_embedding(xla):
 @pytest.mark.slow
 def test_adam_on_log_normal_targets():
     pair, random = twins(embedded, keras.optimizers.Adam), np.random.default_rng(0)
-    start, y = pair[0].get_weights(), np.float32(random.lognormal(0, 5, (320, 1))) * np.tile(Y, (10, 1))
+    start, y = (
+        pair[0].get_weights(),
+        np.float32(random.lognormal(0, 5, (320, 1))) * np.tile(Y, (10, 1)),
+    )
     moves = []
     for model in pair:
         model.fit(np.tile(IDS, 10), y, 32, shuffle=False, verbose=0)
@@ -98,7 +103,11 @@ def gated(experts):
 
 
 def one_hot():
-    return [keras.Input((), dtype="int32"), layers.CategoryEncoding(32, "one_hot"), layers.Dense(16)]
+    return [
+        keras.Input((), dtype="int32"),
+        layers.CategoryEncoding(32, "one_hot"),
+        layers.Dense(16),
+    ]
 
 
 def steps(middle):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from tf_mixed.graph import self_scaled, walk
 _SIGN = 2**31  # in the bits of a float32
 _MANTISSA = 2**10 - 1  # in those of a float16
 _SMALL_KERNEL, _ROW = 2**22, 2**10
+_LENGTHS = (2**14, 2**18)  # that divide vectors into kinds, which are padded to one length
 _MOST_INPUTS = 64  # XLA gives a kernel at most 96
 _SHORT = 4  # entries of a row. Fewer may all be near zero by chance.
 _OVERFLOWED = 2.0**20  # the magnitude that is assumed for an infinity
@@ -52,41 +54,39 @@ def _squares(narrow: tf.Tensor) -> tf.Tensor:
 
 
 class Sliced(NamedTuple):
-    narrow: tf.Tensor  # from `narrowed`
+    """If a slice holds several vectors, only those are summed, and the largest bounds the slice."""
+
+    tensor: tf.Tensor
     slice_axes: Sequence[int]
-    feature_axis: int | None = None  # if a slice holds several vectors
+    feature_axis: int | None = None
+    taps: int | None = None  # the vectors of a slice that a convolution sums at a time
 
 
 def of_slices(operands: Sequence[Sliced]) -> list[tf.Tensor]:
-    """The first six fields of `operand_scales.Operands`."""
-    kernels = [i for i, x in enumerate(operands) if not x.slice_axes and _is_small_kernel(x.narrow)]
+    """The first six fields of `operand_scales.Operands`, for copies from `narrowed`."""
+    is_whole = [not x.slice_axes and x.feature_axis is None for x in operands]
+    kernels = [i for i, x in enumerate(operands) if is_whole[i] and _is_small_kernel(x.tensor)]
     found = (x for chunk in _chunks(kernels) for x in _row_sums([operands[i][0] for i in chunk]))
     shared = dict(zip(kernels, found, strict=True))
-    sums, slice_sizes, sizes, vectors = [], [], [], {}
-    for i, (narrow, slice_axes, feature_axis) in enumerate(operands):
+    sums, lengths, vectors, sizes = [], [], [], []
+    for i, (narrow, slice_axes, feature_axis, taps) in enumerate(operands):
         within = [axis for axis in range(narrow.shape.rank) if axis not in slice_axes]
+        own = within if feature_axis is None else [feature_axis]
         # The rows of a single slice are added up below, in a kernel that all operands share.
-        summed = within if slice_axes else within[-1:]
-        squares = _squares(narrow)
-        if feature_axis is not None:
-            of_vectors = tf.reduce_sum(squares, feature_axis, keepdims=True)
-            least = tf.reduce_min(tf.where(of_vectors > 0, of_vectors, math.inf), summed)
-            vectors[i] = least / count(narrow, [feature_axis])
-            squares = of_vectors if feature_axis in summed else squares
-        sums.append(shared[i] if i in shared else tf.reduce_sum(squares, summed))
-        slice_sizes.append(count(narrow, within))
+        summed = own[-1:] if is_whole[i] else own
+        sums.append(shared[i] if i in shared else tf.reduce_sum(_squares(narrow), summed))
+        lengths.append(count(narrow, own))
+        others = count(narrow, [axis for axis in within if axis not in own])
+        vectors.append(float(taps) if taps and feature_axis is not None else others)
         sizes.append(count(narrow, range(narrow.shape.rank)))
-    of_all = summaries([*sums, *vectors.values()])
-    largest, smallest, total = (field[: len(sums)] for field in of_all)
-    is_whole = [not operand.slice_axes for operand in operands]
-    largest = tf.where(is_whole, total, largest)
-    smallest = tf.where(is_whole & (total > 0), total, smallest)
-    places = {i: len(sums) + place for place, i in enumerate(vectors)}
-    finest = tf.gather(of_all[1], [places.get(i, 0) for i in range(len(sums))])
-    finest = tf.where(
-        [i in places for i in range(len(sums))], finest, smallest / tf.stack(slice_sizes)
+    largest, least, total = summaries(sums)
+    lengths, vectors, sizes = map(tf.stack, (lengths, vectors, sizes))
+    largest = tf.where(is_whole, total, largest) * vectors
+    least = tf.where(is_whole & (total > 0), total, least)
+    smallest = tf.where(
+        [x.feature_axis is not None for x in operands] & (total > 0), largest, least
     )
-    return [*map(tf.sqrt, (largest, smallest, total, finest)), *map(tf.stack, (slice_sizes, sizes))]
+    return [*map(tf.sqrt, (largest, smallest, total, least / lengths)), lengths * vectors, sizes]
 
 
 def row_peaks(gradient: tf.Tensor, is_sparse: bool) -> tf.Tensor:
@@ -117,8 +117,8 @@ def _row_sums(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 def summaries(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Each tensor's maximum, least positive entry and sum. Those of like size share a kernel."""
     vectors = [tf.reshape(tensor, [-1]) for tensor in tensors]
-    is_long = [walk.estimated_size(vector) > 2**14 for vector in vectors]
-    by_length = ([i for i, x in enumerate(is_long) if x == long] for long in (False, True))
+    kinds = [bisect.bisect_left(_LENGTHS, walk.estimated_size(vector)) for vector in vectors]
+    by_length = ([i for i, x in enumerate(kinds) if x == kind] for kind in sorted(set(kinds)))
     groups = [chunk for members in by_length for chunk in _chunks(members)]
     parts = []
     for members in groups:

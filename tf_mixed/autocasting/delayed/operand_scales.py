@@ -34,8 +34,8 @@ _MAX_NORM = 2**15.75  # float16 ends just below 2**16, and the operands are roun
 _PEAK_OVER_NORM = 2.0**7  # how far a weight gradient's largest entry may lie above a target
 _MOST_BELOW_TARGET = 2.0**-6
 _SMALLEST_NORM = 2.0**-8  # leaves room for large and small entries within a slice
-# Root mean squares. Float16 has steps of 2**-24 there, so these are off by about 0.06% and 0.5%.
-_SMALLEST_FORWARD, _SMALLEST = 2.0**-15, 2.0**-18
+# Root mean squares. Float16 has steps of 2**-24 there, so these are off by about 0.06% to 0.5%.
+_SMALLEST_FORWARD, _SMALLEST_VECTOR, _SMALLEST_BACKWARD = 2.0**-15, 2.0**-17, 2.0**-18
 _FEW_TERMS = 2.0**6  # their root. More entries at float16's smallest add up to a larger error.
 _RECENT = 16  # products, which is a transformer's block
 # What is to be measured of an unsound product. The values are part of the saved format.
@@ -136,7 +136,7 @@ def observe(
     forward = _is_near_target(a) & _is_near_target(b)
     forward &= tf.minimum(rms_a * gain, rms_b) >= _SMALLEST_FORWARD
     finest = tf.minimum(a.finest * tf.minimum(b.finest * root_terms, 1.0), b.finest)
-    forward &= finest >= _SMALLEST
+    forward &= finest >= _SMALLEST_VECTOR
 
     # The true size of each gradient, and what its weight gradient shows of it if that is less.
     size = a.total * tf.math.rsqrt(a.size) * a.inverse_scale
@@ -144,11 +144,11 @@ def observe(
     size = tf.where(has_peak & (b.largest > 0), tf.minimum(size, shown), size)
     later = _smallest_later(size, products, other_gradient) / a.inverse_scale
     later = tf.where([p.needs_every_slice for p in products], 0.0, later)
-    backward = tf.maximum(tf.minimum(rms_a, a.finest), later * row_spread) * gain >= _SMALLEST
+    backward = tf.maximum(a.finest, later * row_spread) * gain >= _SMALLEST_BACKWARD
     column_spread = tf.stack([product.column_spread for product in products])
     column = a.total * tf.math.rsqrt(a.size) * column_spread * gain
     is_even = tf.equal(column_spread, 1.0)
-    backward &= is_even | (column >= _SMALLEST * tf.maximum(root_terms / _FEW_TERMS, 1.0))
+    backward &= is_even | (column >= _SMALLEST_BACKWARD * tf.maximum(root_terms / _FEW_TERMS, 1.0))
 
     is_sound = fits & tf.where([p.is_backward for p in products], backward, forward)
     # A gradient's divisor also keeps its weight gradient in range.

@@ -46,6 +46,7 @@ class _Operand(NamedTuple):
     inverse_scale: tf.Tensor
     slice_axes: Sequence[int]
     feature_axis: int | None
+    taps: int | None
     target: float
     slot: tuple[int, int]  # its role, and the number of the first product that used it
 
@@ -70,8 +71,7 @@ class _Entry(NamedTuple):
 class _Forward(NamedTuple):
     entry: _Entry
     originals: Sequence[tf.Tensor]  # its operands, before like ones were merged
-    slice_axes: Sequence[int]  # of its result, and so of its gradient
-    feature_axis: int | None
+    result: norms.Sliced  # its gradient is sliced in the same way
 
 
 class Measured(NamedTuple):
@@ -135,18 +135,22 @@ class ScaleTracker:
         if self._declines(number) or "Depthwise" in call.op_type:
             return None
         is_weight = list(map(slices.is_weight, call.operands))
-        pair = []
+        pair, kernel = [], call.operands[1].shape
+        has_taps = "Conv" in call.op_type and "BackpropFilter" not in call.op_type
+        taps = kernel[:-2].num_elements() if has_taps else None
         for role, how in enumerate(slices.choose(call, axes)):
             target = _WEIGHT_TARGET if is_weight[role] else _BOTH_TARGETS / _WEIGHT_TARGET
             target = math.sqrt(_BOTH_TARGETS) if is_weight[0] == is_weight[1] else target
-            sliced = norms.Sliced(call.operands[role], how.scale_axes, how.feature_axis)
+            sliced = norms.Sliced(call.operands[role], how.scale_axes, how.feature_axis, taps)
             pair.append(self._narrowed(sliced, target, (role, number)))
         entry, rank = self._multiply(number, call, axes, pair, pair), len(axes.result)
         slice_axes = axes.in_result([operand.slice_axes for operand in pair])
         slice_axes = slice_axes[:-1] if len(slice_axes) == rank > 1 else slice_axes
         has_vectors = len(slice_axes) < rank - 1 and any(o.feature_axis is not None for o in pair)
         feature_axis = labelling.last_or_channel_axis(call, rank) if has_vectors else None
-        self._forward[number] = _Forward(entry, call.operands, slice_axes, feature_axis)
+        self._forward[number] = _Forward(
+            entry, call.operands, norms.Sliced(entry.result, slice_axes, feature_axis, taps)
+        )
         return entry.result
 
     def backward(
@@ -154,7 +158,7 @@ class ScaleTracker:
     ) -> tf.Tensor | None:
         if self.updates or number not in self._forward or self.narrows_anew(number):
             return None
-        entry, originals, slice_axes, feature_axis = self._forward[number]
+        entry, originals, result = self._forward[number]
         index = int(call.operands[1] is upstream)
         saved = [
             o
@@ -164,7 +168,10 @@ class ScaleTracker:
         if not saved or call.operands[index] is not upstream or self._has_other(number, upstream):
             return None
         target = _BOTH_TARGETS / max(operand.target for operand in entry.pair)
-        pair = [self._narrowed(norms.Sliced(upstream, slice_axes, feature_axis), target, (GRADIENT, number)), saved[0]]
+        pair = [
+            self._narrowed(result._replace(tensor=upstream), target, (GRADIENT, number)),
+            saved[0],
+        ]
         is_of_weight = any(slices.is_weight(o.wide) for o in entry.pair if o is not saved[0])
         kept = [axes.kept(i) if i == index else [] for i in (0, 1)]
         column_axes = axes.in_result(kept) if is_of_weight else None
@@ -209,15 +216,13 @@ class ScaleTracker:
 
     def _narrowed(self, sliced: norms.Sliced, target: float, slot: tuple[int, int]) -> _Operand:
         """An input of several products, such as attention's, is narrowed once."""
-        (wide, slice_axes, feature_axis), is_gradient = sliced, slot[0] == GRADIENT
-        key = slot if is_gradient else (_identity_of(wide), tuple(slice_axes), feature_axis, target)
+        (wide, slice_axes, *vectors), is_gradient = sliced, slot[0] == GRADIENT
+        key = slot if is_gradient else (_identity_of(wide), tuple(slice_axes), *vectors, target)
         if key not in self._operands:
             scale, inverse_scale = (norms.entry(v, _place_of(slot)) for v in self._scales)
             reader = Reader.GRADIENT_PRODUCT if is_gradient else Reader.FORWARD_PRODUCT
             narrow = norms.narrowed(recompute.copy_for(reader, wide), scale, inverse_scale)
-            self._operands[key] = _Operand(
-                wide, narrow, inverse_scale, slice_axes, feature_axis, target, slot
-            )
+            self._operands[key] = _Operand(wide, narrow, inverse_scale, *sliced[1:], target, slot)
             self._by_origin.setdefault(reuse.origin(wide).ref(), self._operands[key])
         return self._operands[key]
 
@@ -269,7 +274,7 @@ class ScaleTracker:
         self._by_origin = {k: o for k, o in self._by_origin.items() if o.slot in position}
         stored = [entry for entry in entries if entry.result_axes is not None]
         fields = norms.of_slices(
-            [norms.Sliced(o.narrow, o.slice_axes, o.feature_axis) for o in operands]
+            [norms.Sliced(o.narrow, o.slice_axes, o.feature_axis, o.taps) for o in operands]
             + [norms.Sliced(entry.product, entry.result_axes or ()) for entry in stored]
         )
         own = [field[: len(operands)] for field in fields]
