@@ -27,7 +27,7 @@ from tf_mixed.autocasting.delayed.operand_scales import (
 from tf_mixed.autocasting.fusion import clusters, recompute
 from tf_mixed.autocasting.fusion.recompute import Reader
 from tf_mixed.autocasting.products import calls, delayed_scales, slices
-from tf_mixed.compat import tf_graphs, tf_tapes
+from tf_mixed.compat import tf_graphs, tf_tapes, tf_xla
 from tf_mixed.graph import axes as labelling
 from tf_mixed.graph import self_scaled, walk
 from tf_mixed.graph.axes import Axes
@@ -115,6 +115,7 @@ class ScaleTracker:
         self._operands: dict[Hashable, _Operand] = {}
         self._by_origin: dict[Hashable, _Operand] = {}
         self._forward: dict[int, _Forward] = {}
+        self._stored: dict[tuple[int, int], tf.Tensor] = {}
         self._entries: list[_Entry] = []
         self._unjudged: list[_Entry] | None = None  # None until `close`
         self.updates = 0
@@ -235,7 +236,7 @@ class ScaleTracker:
         pair: list[_Operand],
         column_axes: Sequence[int] | None = None,
     ) -> _Entry:
-        product = calls.run(call, [operand.narrow for operand in ordered])
+        product = calls.run(call, [self._as_read(operand) for operand in ordered])
         inverse_scale = pair[0].inverse_scale * pair[1].inverse_scale
         result = recompute.unscaled(product, inverse_scale)
         is_bounded = all(set(o.slice_axes) <= set(axes.kept(i)) for i, o in enumerate(ordered))
@@ -243,6 +244,14 @@ class ScaleTracker:
         entry = _Entry(number, pair, terms, product, result, is_bounded, self._count)
         self._entries.append(entry := entry._replace(column_axes=column_axes))
         return entry
+
+    def _as_read(self, operand: _Operand) -> tf.Tensor:
+        """XLA might move the last op of a gradient's narrowing into one of its two products."""
+        if operand.slot[0] != GRADIENT or operand.narrow.shape.rank != 2:
+            return operand.narrow
+        if operand.slot not in self._stored:
+            self._stored[operand.slot] = tf_xla.optimization_barrier(operand.narrow)
+        return self._stored[operand.slot]
 
     def copy_of(self, tensor: tf.Tensor, is_unscaled: bool = True) -> tf.Tensor | None:
         """The float16 copy of an operand, widened. None for any other tensor."""
