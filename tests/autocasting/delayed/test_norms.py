@@ -12,7 +12,7 @@ from keras import layers
 import tf_mixed
 from tests.helpers import tools
 from tf_mixed.autocasting.delayed import norms, operand_scales
-from tf_mixed.autocasting.delayed.tracking import ScaleTracker
+from tf_mixed.autocasting.delayed.tracking import Measured, ScaleTracker
 from tf_mixed.optimizers.saving import MAX_PRODUCTS
 
 
@@ -23,7 +23,7 @@ def narrowing(after_row_sum):
         if after_row_sum:
             wide = wide * tf.reduce_mean(tf.ones_like(wide), -1, keepdims=True)
         narrow = norms.narrowed(wide, scale, 1 / scale)
-        return narrow, *norms.of_slices([(narrow, [0])])[:3]
+        return narrow, *norms.of_slices([norms.Sliced(narrow, [0])])[:3]
 
     return narrowed
 
@@ -56,7 +56,7 @@ def judged_product():
 
     @tf.function(jit_compile=True, autograph=False)
     def step(x, upstream, divisors):
-        with (tracker := ScaleTracker(divisors, ())).applied():
+        with (tracker := ScaleTracker(divisors, Measured())).applied():
             with tf.GradientTape() as tape:
                 tape.watch(x)
                 y = layer(x)

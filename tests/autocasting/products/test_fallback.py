@@ -104,7 +104,7 @@ def test_a_loop_of_one_s_own(name, mode):
     exact = list(map(answers, batches))
     tf_mixed.autocast(model)
     errors = list(map(tools.worst_error, map(tools.in_mode(mode, answers), batches), exact))
-    assert 0 < errors[0] and max(errors) < 0.01
+    assert errors[0] > 0 and max(errors) < 0.01
 
 
 @pytest.mark.full

@@ -7,5 +7,6 @@ imports this folder. Without that call, every operand is measured. The optimizer
     scale_history    holds the scales, and refuses an unsound step, as `optimizers.step.Judge`
     tracking         runs and observes the products, as `products.delayed_scales.DelayedScales`
     operand_scales   is the rule
-    norms, reuse     get the observations, and parts of the backward pass, from float16 copies
+    norms, results   get its observations from the float16 copies and the gradients, by `packing`
+    reuse            has other parts of the backward pass read those copies
 """

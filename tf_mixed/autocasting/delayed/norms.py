@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,16 +10,17 @@ import numpy as np
 import tensorflow as tf
 
 from tf_mixed import floats
+from tf_mixed.autocasting.delayed import packing
 from tf_mixed.autocasting.fusion import recompute
 from tf_mixed.autocasting.products import slices
-from tf_mixed.graph import self_scaled, walk
+from tf_mixed.graph import self_scaled
 
 _SIGN = 2**31  # in the bits of a float32
 _MANTISSA = 2**10 - 1  # in those of a float16
 _SMALL_KERNEL, _ROW = 2**22, 2**10
-_LENGTHS = (2**14, 2**18)  # that divide vectors into kinds, which are padded to one length
-_MOST_INPUTS = 64  # XLA gives a kernel at most 96
-_SHORT = 4  # entries of a row. Fewer may all be near zero by chance.
+SMALLEST_VECTOR = 2.0**-17  # its root mean square. It is then 0.2% off.
+# By chance, a ReLU or a signal with one channel leaves a few vectors next to zero.
+_STRAY_VECTORS = 2.0**-12
 _OVERFLOWED = 2.0**20  # the magnitude that is assumed for an infinity
 
 
@@ -66,7 +66,9 @@ def of_slices(operands: Sequence[Sliced]) -> list[tf.Tensor]:
     """The first six fields of `operand_scales.Operands`, for copies from `narrowed`."""
     is_whole = [not x.slice_axes and x.feature_axis is None for x in operands]
     kernels = [i for i, x in enumerate(operands) if is_whole[i] and _is_small_kernel(x.tensor)]
-    found = (x for chunk in _chunks(kernels) for x in _row_sums([operands[i][0] for i in chunk]))
+    found = (
+        x for chunk in packing.chunks(kernels) for x in _row_sums([operands[i][0] for i in chunk])
+    )
     shared = dict(zip(kernels, found, strict=True))
     sums, lengths, vectors, sizes = [], [], [], []
     for i, (narrow, slice_axes, feature_axis, taps) in enumerate(operands):
@@ -79,25 +81,19 @@ def of_slices(operands: Sequence[Sliced]) -> list[tf.Tensor]:
         others = count(narrow, [axis for axis in within if axis not in own])
         vectors.append(float(taps) if taps and feature_axis is not None else others)
         sizes.append(count(narrow, range(narrow.shape.rank)))
-    largest, least, total = summaries(sums)
+    packed = packing.Packed(sums)
+    largest, least, total = packed.largest, packed.least, packed.total
     lengths, vectors, sizes = map(tf.stack, (lengths, vectors, sizes))
     largest = tf.where(is_whole, total, largest) * vectors
     least = tf.where(is_whole & (total > 0), total, least)
     smallest = tf.where(
         [x.feature_axis is not None for x in operands] & (total > 0), largest, least
     )
-    return [*map(tf.sqrt, (largest, smallest, total, least / lengths)), lengths * vectors, sizes]
-
-
-def row_peaks(gradient: tf.Tensor, is_sparse: bool) -> tf.Tensor:
-    """The largest magnitude in each row. Very short rows of a kernel count together."""
-    rank, widths = gradient.shape.rank, gradient.shape.as_list()
-    long_enough = (a for a in range(rank)[::-1] if math.prod(n or 1 for n in widths[a:]) >= _SHORT)
-    return tf.reduce_max(tf.abs(gradient), [*range(1 if is_sparse else next(long_enough, 0), rank)])
-
-
-def _chunks(items: Sequence[int]) -> list[Sequence[int]]:
-    return [items[i : i + _MOST_INPUTS] for i in range(0, len(items), _MOST_INPUTS)]
+    finest, enough = least / lengths, SMALLEST_VECTOR**2
+    if any(has_taps := [bool(x.taps) and x.feature_axis is not None for x in operands]):
+        are_stray = has_taps & (packed.share_below(enough * lengths) < _STRAY_VECTORS)
+        finest = tf.where(are_stray, tf.maximum(finest, enough), finest)
+    return [*map(tf.sqrt, (largest, smallest, total, finest)), lengths * vectors, sizes]
 
 
 def _is_small_kernel(narrow: tf.Tensor) -> bool:
@@ -112,29 +108,6 @@ def _row_sums(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     rows = [tf.reshape(tf.pad(x, [[0, -x.shape[0] % _ROW]]), [-1, _ROW]) for x in flat]
     sums = tf.reduce_sum(_squares(tf.concat(rows, 0)), 1)
     return list(tf.split(sums, [x.shape[0] for x in rows]))
-
-
-def summaries(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Each tensor's maximum, least positive entry and sum. Those of like size share a kernel."""
-    vectors = [tf.reshape(tensor, [-1]) for tensor in tensors]
-    kinds = [bisect.bisect_left(_LENGTHS, walk.estimated_size(vector)) for vector in vectors]
-    by_length = ([i for i, x in enumerate(kinds) if x == kind] for kind in sorted(set(kinds)))
-    groups = [chunk for members in by_length for chunk in _chunks(members)]
-    parts = []
-    for members in groups:
-        table = _padded_stack([vectors[i] for i in members])
-        positive = tf.where(table > 0, table, math.inf)
-        parts.append([tf.reduce_max(table, 1), tf.reduce_min(positive, 1), tf.reduce_sum(table, 1)])
-    order = [i for members in groups for i in members]
-    places = sorted(range(len(order)), key=order.__getitem__)
-    return [tf.gather(tf.concat(field, 0), places) for field in zip(*parts, strict=True)]
-
-
-def _padded_stack(vectors: Sequence[tf.Tensor]) -> tf.Tensor:
-    lengths = [tf.size(v) if v.shape[0] is None else v.shape[0] for v in vectors]
-    is_static = all(isinstance(length, int) for length in lengths)
-    width = max(1, *lengths) if is_static else tf.reduce_max([1, *lengths])
-    return tf.stack([tf.pad(v, [[0, width - n]]) for v, n in zip(vectors, lengths, strict=True)])
 
 
 def count(tensor: tf.Tensor, axes: Sequence[int]) -> tf.Tensor | float:

@@ -5,12 +5,12 @@ which `products/slices.py` defines, tell afterwards whether a product was *sound
 
     no overflow       the largest slices of its operands have norms whose product fits float16
     forward digits    every slice and vector keeps its digits, as does the result of the least two
-    backward digits   so does every column of the gradient, in the weight gradient that it makes,
-                      and every row, unless no row of any weight's gradient can rest on it alone
+    backward digits   so does every row of the gradient, or else nothing rests on the lost ones
+                      alone. Nor is a column of its weight gradient lost.
 
 Easy examples have tiny gradients, which count for nothing in a sum with the others. But a row of
 an embedding or an expert may get nothing else, and a mask may drop the others on the way. Either
-shows as a weight's gradient, or a row of one, that is not far above the rounding.
+shows in the weights' gradients, which `results.py` judges.
 
 An operand's *divisor* is what would bring its largest slice to its target. It rises at once, and
 falls by `DECAY` per step. After an unsound step, it is what that step saw.
@@ -19,12 +19,14 @@ falls by `DECAY` per step. After an unsound step, it is what that step saw.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from tf_mixed.autocasting.delayed.norms import SMALLEST_VECTOR
+from tf_mixed.autocasting.delayed.results import Results
 from tf_mixed.optimizers.saving import MAX_PRODUCTS
 
 FIRST, SECOND, GRADIENT = ROLES = range(3)
@@ -34,9 +36,10 @@ _MAX_NORM = 2**15.75  # float16 ends just below 2**16, and the operands are roun
 _PEAK_OVER_NORM = 2.0**7  # how far a weight gradient's largest entry may lie above a target
 _MOST_BELOW_TARGET = 2.0**-6
 _SMALLEST_NORM = 2.0**-8  # leaves room for large and small entries within a slice
-# Root mean squares. Float16 has steps of 2**-24 there, so these are off by about 0.06% to 0.5%.
-_SMALLEST_FORWARD, _SMALLEST_VECTOR, _SMALLEST_BACKWARD = 2.0**-15, 2.0**-17, 2.0**-18
-_FEW_TERMS = 2.0**6  # their root. More entries at float16's smallest add up to a larger error.
+# Root mean squares. Float16 has steps of 2**-24 there, so these are off by about 0.06% and 0.5%.
+_SMALLEST_FORWARD, _SMALLEST_BACKWARD = 2.0**-15, 2.0**-18
+_SMALLEST_LATER = 2.0**-20  # 2%, and only for what indeed rests on such entries alone
+_FEW_TERMS = 2.0**4  # their root. More entries at float16's smallest add up to a larger error.
 _RECENT = 16  # products, which is a transformer's block
 # What is to be measured of an unsound product. The values are part of the saved format.
 ITS_GRADIENT, ALL_OF_IT = 0.5, 1.0
@@ -64,9 +67,9 @@ class ObservedProduct(NamedTuple):
     terms: tf.Tensor | float
     is_backward: bool = False
     # Where it sums over slices, as a weight gradient does, their norms bound it too loosely. So
-    # this is its largest true magnitude, or inf.
-    peak: tf.Tensor | None = None
-    column_spread: tf.Tensor | float = 1.0  # of a weight gradient: its least column over its peak
+    # its result's peak is measured.
+    has_peak: bool = False
+    is_weight_gradient: bool = False
     needs_every_slice: bool = True  # False for a gradient that only the update will read
 
 
@@ -79,6 +82,13 @@ class StepObservation(NamedTuple):
     @classmethod
     def blank(cls) -> StepObservation:
         return cls(tf.zeros([len(ROLES), MAX_PRODUCTS]), tf.zeros([MAX_PRODUCTS]))
+
+    def with_doubts(self, doubts: Mapping[int, tf.Tensor]) -> StepObservation:
+        """Takes whether some measured products, by their numbers, have lost digits."""
+        if not doubts:
+            return self
+        remedies = _maxima(tf.where([*doubts.values()], ALL_OF_IT, 0.0), [*doubts], MAX_PRODUCTS)
+        return self._replace(is_unsound=tf.maximum(self.is_unsound, remedies))
 
 
 def with_stored_weights(
@@ -109,7 +119,7 @@ def observe(
     slots: Sequence[tuple[int, int]],
     products: Sequence[ObservedProduct],
     other_gradient: tf.Tensor | float,
-    row_spread: tf.Tensor | float,
+    results: Results,
 ) -> StepObservation:
     """Judges a step.
 
@@ -118,16 +128,18 @@ def observe(
         slots: The role and the product of each operand that has a scale. Those come first.
         products: Those whose results are used.
         other_gradient: The size of the smallest weight gradient that no product here computes.
-        row_spread: The least ratio of a row that is not zero to the peak, in any weight gradient.
+        results: Those of the products, in the same order.
     """
     a, b = (
         Operands(*(tf.gather(field, [product[i] for product in products]) for field in operands))
         for i in (1, 2)
     )
     root_terms = tf.sqrt(tf.stack([product.terms for product in products]))
-    has_peak = [product.peak is not None for product in products]
-    true_peak = tf.stack([0.0 if p.peak is None else p.peak for p in products])
-    peak = tf.minimum(true_peak / a.inverse_scale / b.inverse_scale, a.total * b.total)
+    has_peak = [product.has_peak for product in products]
+    peak = tf.minimum(
+        tf.where(has_peak, results.peaks, 0.0) / a.inverse_scale / b.inverse_scale,
+        a.total * b.total,
+    )
     highest = tf.where(has_peak, peak, a.largest * b.largest)
     fits = tf.maximum(highest, tf.maximum(a.largest, b.largest)) <= _MAX_NORM
 
@@ -136,7 +148,7 @@ def observe(
     forward = _is_near_target(a) & _is_near_target(b)
     forward &= tf.minimum(rms_a * gain, rms_b) >= _SMALLEST_FORWARD
     finest = tf.minimum(a.finest * tf.minimum(b.finest * root_terms, 1.0), b.finest)
-    forward &= finest >= _SMALLEST_VECTOR
+    forward &= finest >= SMALLEST_VECTOR
 
     # The true size of each gradient, and what its weight gradient shows of it if that is less.
     size = a.total * tf.math.rsqrt(a.size) * a.inverse_scale
@@ -144,13 +156,17 @@ def observe(
     size = tf.where(has_peak & (b.largest > 0), tf.minimum(size, shown), size)
     later = _smallest_later(size, products, other_gradient) / a.inverse_scale
     later = tf.where([p.needs_every_slice for p in products], 0.0, later)
-    backward = tf.maximum(a.finest, later * row_spread) * gain >= _SMALLEST_BACKWARD
-    column_spread = tf.stack([product.column_spread for product in products])
-    column = a.total * tf.math.rsqrt(a.size) * column_spread * gain
-    is_even = tf.equal(column_spread, 1.0)
-    backward &= is_even | (column >= _SMALLEST_BACKWARD * tf.maximum(root_terms / _FEW_TERMS, 1.0))
+    is_backward = [product.is_backward for product in products]
+    has_lost_rows = is_backward & (a.finest * gain < _SMALLEST_BACKWARD)
+    # The ratios to a weight gradient's peak below which a row or a column of it may be rounding.
+    rms = a.total * tf.math.rsqrt(a.size) * gain
+    ratio = tf.math.divide_no_nan(_SMALLEST_LATER, rms)
+    of_columns = ratio * tf.maximum(root_terms / _FEW_TERMS, 1.0)
+    of_columns = tf.where([p.is_weight_gradient for p in products], of_columns, 0.0)
+    backward = ~results.doubts(of_columns, tf.where(has_lost_rows, ratio, 0.0))
+    backward &= ~has_lost_rows | (later * gain >= _SMALLEST_LATER)
 
-    is_sound = fits & tf.where([p.is_backward for p in products], backward, forward)
+    is_sound = fits & tf.where(is_backward, backward, forward)
     # A gradient's divisor also keeps its weight gradient in range.
     scaled = Operands(*(field[: len(slots)] for field in operands))
     norms = tf.concat([scaled.largest, peak / _PEAK_OVER_NORM], 0)
@@ -158,9 +174,7 @@ def observe(
     places = [role * MAX_PRODUCTS + number for role, number in slots]
     places += [places[product.first] for product in products]
     divisors = _maxima(norms * units, places, len(ROLES) * MAX_PRODUCTS)
-    remedies = tf.where(
-        is_sound, 0.0, [ITS_GRADIENT if p.is_backward else ALL_OF_IT for p in products]
-    )
+    remedies = tf.where(is_sound, 0.0, tf.where(is_backward, ITS_GRADIENT, ALL_OF_IT))
     is_unsound = _maxima(remedies, [p.number for p in products], MAX_PRODUCTS)
     return StepObservation(tf.reshape(divisors, [len(ROLES), -1]), is_unsound)
 

@@ -24,6 +24,7 @@ from tf_mixed.autocasting.delayed.operand_scales import (
     ObservedProduct,
     StepObservation,
 )
+from tf_mixed.autocasting.delayed.results import Results
 from tf_mixed.autocasting.fusion import clusters, recompute
 from tf_mixed.autocasting.fusion.recompute import Reader
 from tf_mixed.autocasting.products import calls, delayed_scales, slices
@@ -116,8 +117,9 @@ class ScaleTracker:
         self._by_origin: dict[Hashable, _Operand] = {}
         self._forward: dict[int, _Forward] = {}
         self._stored: dict[tuple[int, int], tf.Tensor] = {}
+        self._doubts: dict[int, tf.Tensor] = {}
         self._entries: list[_Entry] = []
-        self._unjudged: list[_Entry] | None = None  # None until `close`
+        self._unjudged: list[_Entry] = []
         self.updates = 0
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
@@ -130,6 +132,11 @@ class ScaleTracker:
 
     def narrows_anew(self, number: int) -> bool:
         return number in self.measured.anew
+
+    def takes_doubt(self, number: int, doubt: tf.Tensor) -> bool:
+        if not self._declines(number):
+            self._doubts[number] = doubt
+        return number in self._doubts
 
     def forward(self, number: int, call: Call, axes: Axes) -> tf.Tensor | None:
         # A depthwise filter has a slice for each channel, and those often lie far apart.
@@ -273,7 +280,7 @@ class ScaleTracker:
         """
         self.updates += 1
         if self.updates > 1 or not self._entries:
-            return gradients, StepObservation.blank()
+            return gradients, StepObservation.blank().with_doubts(self._doubts)
         # A tape also differentiates frozen layers. Their norms would keep those products alive.
         needed = walk.ancestors((g.op for g in gradients), set(self.graph.get_operations()))
         entries = [e for e in self._entries if not e.is_backward or e.result.op in needed]
@@ -290,7 +297,7 @@ class ScaleTracker:
         own.append(tf.gather(self._scales[1], [_place_of(o.slot) for o in operands]))
         own.append(tf.constant([operand.target for operand in operands]))
         measured = operand_scales.Operands(*own)
-        peaks, column_spreads, row_spread = _of_results(entries, gradients, variables)
+        peaks = {id(entry): _partial_peaks(entry) for entry in entries}
         seconds = {id(entry): len(operands) + i for i, entry in enumerate(stored)}
         if stored:
             measured, found = operand_scales.with_stored_weights(
@@ -307,25 +314,27 @@ class ScaleTracker:
                 second=seconds.get(id(entry)) or position[entry.pair[1].slot],
                 terms=entry.terms,
                 is_backward=entry.is_backward,
-                peak=peaks.get(id(entry)),
-                column_spread=column_spreads.get(id(entry), 1.0),
+                has_peak=not entry.is_bounded or id(entry) in seconds,
+                is_weight_gradient=entry.column_axes is not None,
                 needs_every_slice=entry.forward_products < self._count,
             )
             for entry in entries
         ]
-        other = self._smallest_other_gradient(gradients, variables)
-        observation = operand_scales.observe(measured, list(position), products, other, row_spread)
-        return [reuse.bias_gradient(g, self.copy_of) for g in gradients], observation
+        # A bias may rightly have next to no gradient, as that of attention's keys does.
+        pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if v.name != "bias"]
+        other, results = self._smallest_other_gradient(pairs), Results([*peaks.values()], pairs)
+        observation = operand_scales.observe(measured, list(position), products, other, results)
+        return [reuse.bias_gradient(g, self.copy_of) for g in gradients], observation.with_doubts(
+            self._doubts
+        )
 
-    def _smallest_other_gradient(
-        self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
-    ) -> tf.Tensor | float:
-        """Of a matrix that no tracked product reads. A bias may rightly have next to none."""
+    def _smallest_other_gradient(self, pairs: Sequence[tuple[tf.Tensor, Any]]) -> tf.Tensor | float:
+        """Of a matrix that no tracked product reads."""
         read = {h.ref() for o in self._operands.values() for h in slices.variables_in(o.wide) or ()}
         handles = {id(outer) for outer, inner in self.graph.captures if inner.ref() in read}
         others = [
             gradient
-            for gradient, variable in zip(gradients, variables, strict=True)
+            for gradient, variable in pairs
             if len(variable.shape) > 1 and id(floats.backend_value(variable).handle) not in handles
         ]
         if not others:
@@ -334,38 +343,19 @@ class ScaleTracker:
 
     def has_judged_all(self) -> bool:
         """Whether one update knows of every tracked product in use. Ask once it is traced."""
-        if not self._entries:
+        if not (self._entries or self._doubts):
             return True
-        if self._unjudged is None or self.updates > 1:
+        if self.updates != 1:
             return False
         ends = [*(t.op for t in self.graph.outputs), *tf_graphs.side_effects(self.graph)]
         used = walk.ancestors(ends, set(self.graph.get_operations()))
         return not any(entry.result.op in used for entry in self._unjudged)
 
 
-def _of_results(
-    entries: Sequence[_Entry], gradients: Sequence[tf.Tensor], variables: Sequence[Any]
-) -> tuple[dict[int, tf.Tensor], dict[int, tf.Tensor], tf.Tensor | float]:
-    """The fields `peak` and `column_spread` by the id of an entry, and the spread of the rows."""
-    needed = [e for e in entries if not e.is_bounded or e.column_axes is not None]
-    parts = list(map(_partial_peaks, needed))
-    for gradient, variable in zip(gradients, variables, strict=True):
-        is_sparse = gradient.shape != tuple(variable.shape)
-        if is_sparse or gradient.shape.rank > 1:
-            parts.append(norms.row_peaks(gradient, is_sparse))
-    if not parts:
-        return {}, {}, 1.0
-    largest, smallest, _ = norms.summaries(parts)
-    # A gradient that is not finite is skipped, or else has overflowed, which shows in its peak.
-    spreads = tf.where((largest > 0) & (largest < math.inf), smallest / largest, 1.0)
-    own = list(enumerate(needed))
-    peaks = {id(e): norms.entry(largest, i) for i, e in own if not e.is_bounded}
-    columns = {id(e): norms.entry(spreads, i) for i, e in own if e.column_axes is not None}
-    return peaks, columns, tf.reduce_min(tf.concat([spreads[len(needed) :], [1.0]], 0))
-
-
 def _partial_peaks(entry: _Entry) -> tf.Tensor:
     """True magnitudes. The finite check finds the same of a weight gradient, and XLA shares it."""
+    if entry.column_axes is None and entry.is_bounded:
+        return tf.zeros([1])
     if entry.column_axes is None:
         peak = tf.maximum(floats.partial_peaks(entry.product), 0.0)
         return peak * entry.pair[0].inverse_scale * entry.pair[1].inverse_scale

@@ -26,6 +26,9 @@ class DelayedScales(Protocol):
     def narrows_anew(self, number: int) -> bool:
         """Whether a product's gradient is measured, and takes nothing from the forward pass."""
 
+    def takes_doubt(self, number: int, doubt: tf.Tensor) -> bool:
+        """Whether it will refuse the step for a measured product, which then need not branch."""
+
     def forward(self, number: int, call: Call, axes: Axes) -> tf.Tensor | None:
         """The float32 result."""
 

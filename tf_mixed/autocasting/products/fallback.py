@@ -24,21 +24,23 @@ from tf_mixed.graph.call import Call
 _SMALLEST_PEAK = 2.0**-18
 
 
-def guarded(
-    call: Call, judged: Sequence[Operand | None], run: Callable[[], tf.Tensor]
-) -> tf.Tensor:
-    """What `run` returns, or the float32 product. `judged` has the operands, as narrowed."""
+def doubt_of(call: Call, judged: Sequence[Operand | None]) -> tf.Tensor | None:
+    """Whether a vector of these narrowed operands has lost its digits. None if none can."""
     lowest = [
         _lowest_peak(wide, operand, operand.feature_axis)
         for wide, operand in zip(call.operands, judged, strict=True)
         if operand and operand.feature_axis is not None
     ]
-    if not lowest:
-        return run()
+    if len(lowest) < 2:
+        return lowest[0] < _SMALLEST_PEAK if lowest else None
     # The terms that two such vectors make must have their digits too.
-    least = lowest[0] if len(lowest) == 1 else tf.reduce_min([*lowest, lowest[0] * lowest[1]])
-    if tf.executing_eagerly():
-        return calls.run(call) if least < _SMALLEST_PEAK else run()
+    return tf.reduce_min([*lowest, lowest[0] * lowest[1]]) < _SMALLEST_PEAK
+
+
+def unless(doubt: tf.Tensor | None, call: Call, run: Callable[[], tf.Tensor]) -> tf.Tensor:
+    """What `run` returns, or in doubt the float32 product."""
+    if doubt is None or tf.executing_eagerly():
+        return calls.run(call) if doubt else run()
     graph, is_marked = tf_graphs.current_graph(), clusters.marks_for_xla(tf_graphs.current_graph())
 
     def branch(compute: Callable[[], tf.Tensor]) -> tf.Tensor:
@@ -51,7 +53,7 @@ def guarded(
         return calls.run(call, [recompute.copy_for_branch(x, graph) for x in call.operands])
 
     with clusters.in_cluster(is_marked):
-        return tf.cond(least < _SMALLEST_PEAK, lambda: branch(in_float32), lambda: branch(run))
+        return tf.cond(doubt, lambda: branch(in_float32), lambda: branch(run))
 
 
 def _lowest_peak(wide: tf.Tensor, operand: Operand, axis: int) -> tf.Tensor:

@@ -123,7 +123,9 @@ def multiply(
             elif isinstance(dtype, Switch):
                 result, narrowed = _switched(dtype, call, axes, reusable)
             elif dtype == tf.float16:
-                result, narrowed = _measured(call, axes, reusable, slices.choose(call, axes))
+                result, narrowed = _measured(
+                    call, axes, reusable, slices.choose(call, axes), number
+                )
             else:  # bfloat16 has float32's range
                 product = calls.run(call, [tf.cast(operand, dtype) for operand in call.operands])
                 result = tf.cast(product, tf.float32)
@@ -191,15 +193,19 @@ def _at_delayed_scales(
 
 
 def _measured(
-    call: Call, axes: Axes, reusable: Reusable, chosen: Sequence[Slices]
+    call: Call, axes: Axes, reusable: Reusable, chosen: Sequence[Slices], number: int | None = None
 ) -> tuple[tf.Tensor, list[Operand]]:
     """The float32 result, and the operands that its gradient can use again."""
     for index, other in _saved_operands(call, reusable):
         if run := _times_saved(call, axes, index, other, reusable):
             # It has lost what it lost in the forward pass. The rows of a gradient may be tiny.
-            return fallback.guarded(call, [None, other][:: -1 if index else 1], run), []
+            doubt = fallback.doubt_of(call, [None, other][:: -1 if index else 1])
+            return fallback.unless(doubt, call, run), []
     pair = [_narrowed(wide, how) for wide, how in zip(call.operands, chosen, strict=True)]
-    return fallback.guarded(call, pair, lambda: _product(call, axes, pair)), pair
+    doubt, scales = fallback.doubt_of(call, pair), delayed_scales.current()
+    if doubt is not None and number is not None and scales and scales.takes_doubt(number, doubt):
+        return _product(call, axes, pair), [x._replace(feature_axis=None) for x in pair]
+    return fallback.unless(doubt, call, lambda: _product(call, axes, pair)), pair
 
 
 def _narrowed(wide: tf.Tensor, how: Slices) -> Operand:

@@ -1,0 +1,69 @@
+"""What the results of a backward pass show of its rounding: their peaks, rows and columns.
+
+A row or a column of a weight's gradient is *doubtful* if it lies so far below that gradient's peak
+that it may consist of rounding. A doubtful one makes the step unsound if
+
+    it is a row of an embedding,
+    or one in sixteen of the same gradient is, as when an expert's gate is nearly shut,
+    or the rounding is large enough for an optimizer such as Adam to follow it.
+
+That leaves out the few units of any ReLU network that only an easy example has reached.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, final
+
+import tensorflow as tf
+
+from tf_mixed.autocasting.delayed.packing import Packed
+
+_MANY = 1 / 16
+_SIGNIFICANT = 1e-5  # for the bound of doubt. The rounding is then under half of Adam's epsilon.
+_SHORT = 4  # entries of a row. Fewer may all be near zero by chance.
+
+
+@final
+class Results:
+    """Takes magnitudes of each product's result, and each gradient with its variable.
+
+    For a weight gradient, those magnitudes are the peaks of its columns.
+
+    Attributes:
+        peaks: The largest true magnitude in each product's result, or inf.
+    """
+
+    def __init__(
+        self, of_products: Sequence[tf.Tensor], gradients: Sequence[tuple[tf.Tensor, Any]]
+    ) -> None:
+        pairs = [(g, g.shape != tuple(variable.shape)) for g, variable in gradients]
+        pairs = [(g, is_sparse) for g, is_sparse in pairs if is_sparse or g.shape.rank > 1]
+        rows = [tf.zeros([1]), *(_row_peaks(*pair) for pair in pairs)]
+        self._count, self._packed = len(of_products), Packed([*of_products, *rows])
+        self._is_sparse = [False] * (self._count + 1) + [is_sparse for _, is_sparse in pairs]
+        self.peaks = self._packed.largest[: self._count]
+
+    def doubts(self, of_columns: tf.Tensor, of_rows: tf.Tensor) -> tf.Tensor:
+        """For each product, whether a column or a row that counts is doubtful.
+
+        The arguments have the ratio to a peak below which the product puts one in doubt.
+        """
+        largest, least, count = self._packed.largest, self._packed.least, self._count
+        others = tf.fill([len(self._is_sparse) - count], tf.reduce_max(of_rows))
+        # A gradient that is not finite is skipped, or else has overflowed, which shows in its peak.
+        peaks = tf.where(largest < math.inf, largest, 0.0)
+        bounds = tf.minimum(tf.concat([of_columns, others], 0), 1.0) * peaks
+        counts = self._is_sparse | (bounds >= _SIGNIFICANT)
+        counts |= self._packed.share_below(bounds) >= _MANY
+        is_doubtful = counts & (least < bounds)
+        lowest = tf.reduce_min(tf.where(is_doubtful, least / peaks, 1.0)[count:])
+        return is_doubtful[:count] | (of_rows > lowest)
+
+
+def _row_peaks(gradient: tf.Tensor, is_sparse: bool) -> tf.Tensor:
+    """The largest magnitude in each row. Very short rows of a kernel count together."""
+    rank, widths = gradient.shape.rank, gradient.shape.as_list()
+    long_enough = (a for a in range(rank)[::-1] if math.prod(n or 1 for n in widths[a:]) >= _SHORT)
+    return tf.reduce_max(tf.abs(gradient), [*range(1 if is_sparse else next(long_enough, 0), rank)])
