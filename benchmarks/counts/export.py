@@ -23,6 +23,7 @@ from benchmarks.counts import hlo
 from benchmarks.zoo import workloads
 from tf_mixed.autocasting.delayed import retaking
 from tf_mixed.autocasting.delayed.tracking import AS_IN_ANY_LOOP, Measured
+from tf_mixed.autocasting.products import fallback
 from tf_mixed.fit import rollback
 from tf_mixed.fit.runner import Runner
 from tf_mixed.graph import effects
@@ -117,12 +118,21 @@ def next_token(method: str, large: bool) -> dict[str, Any]:
         return tf.argmax(logits[0, 0]), updated
 
     function = tf.function(step, jit_compile=True, autograph=False)
-    arguments = (tf.constant([[1]]), caches, tf.constant(9))
-    with workloads.traced_for(large):
-        concrete, text = (
-            function.get_concrete_function(*arguments),
-            _stablehlo(function, *arguments),
-        )
+    return _inference(function, (tf.constant([[1]]), caches, tf.constant(9)), large)
+
+
+def prediction(model: keras.Model, batch: Any, form: str, gpu: bool) -> dict[str, Any]:
+    """The step of `predict`, or with the form "measuring" a call in a function of the user's."""
+    function = tf.function(model.predict_step, jit_compile=True, autograph=False)
+    doubts = tf.Variable(0, dtype=tf.int64)
+    with contextlib.nullcontext() if form else fallback.counted_in(doubts):
+        return _inference(function, (batch[0],), gpu)
+
+
+def _inference(function: Any, arguments: Any, gpu: bool) -> dict[str, Any]:
+    with workloads.traced_for(gpu):
+        concrete = function.get_concrete_function(*arguments)
+        text = _stablehlo(function, *arguments)
     values = [np.array(x.numpy()) for x in (*tf.nest.flatten(arguments), *_captured(concrete))]
     return {"stablehlo": text, "arguments": list(map(_recipe, values)), "feedback": []}
 
@@ -152,6 +162,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--gpu", action="store_true", help="use the sizes and forms that suit a GPU"
     )
+    parser.add_argument("--predict", action="store_true", help="write the steps of `predict`")
     names = [*workloads.MODELS, "generate"]
     parser.add_argument("--models", nargs="+", choices=names, default=workloads.MODELS)
     parser.add_argument(
@@ -174,8 +185,12 @@ def main(arguments: list[str] | None = None) -> None:
                 exported = next_token(wrapper, options.gpu)
             else:
                 build = functools.partial(workloads.MODELS[name], options.gpu)
-                exported, _ = program(*workloads.compiled(build, wrapper), form, options.gpu)
-            write(exported, options.folder / name, method)
+                model, batch = workloads.compiled(build, wrapper)
+                if options.predict:
+                    exported = prediction(model, batch, form, options.gpu)
+                else:
+                    exported, _ = program(model, batch, form, options.gpu)
+            write(exported, options.folder / f"{name}{'-predict' * options.predict}", method)
 
 
 if __name__ == "__main__":

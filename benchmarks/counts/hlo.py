@@ -13,6 +13,7 @@ _INSTRUCTION = re.compile(
 )
 _ARRAY = re.compile(r"\b(?:pred|([a-z]+)(\d+)\w*)\[([\d,]*)\]")
 _NAME = re.compile(r"%([\w.\-]+)")
+_PRODUCT = re.compile(r"__cudnn|__cublas|gemm_fusion")
 _NO_KERNEL = {"bitcast", "constant", "get-tuple-element", "parameter", "tuple"}
 _WAITS = {"call": 0, "conditional": 1, "while": 1}
 
@@ -27,7 +28,10 @@ class Cost(NamedTuple):
 
 
 def cost(text: str) -> Cost:
-    """A loop counts as one trip, and a conditional as the branch that moves the most bytes."""
+    """A loop counts as one trip, and a conditional as the branch that moves the most bytes.
+
+    A branch with a product does not count. It is the float32 fallback of `autocast`.
+    """
     found = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in found}
 
@@ -37,7 +41,8 @@ def cost(text: str) -> Cost:
             size = sizes[line["name"]] = _bytes_of(line["shape"])
             if line["op"] in _WAITS:
                 called = [name for name in _NAME.findall(line["attributes"]) if name in bodies]
-                total = total.plus(max(map(of, called))).plus(Cost(waits=_WAITS[line["op"]]))
+                taken = [name for name in called if not _PRODUCT.search(bodies[name])] or called
+                total = total.plus(max(map(of, taken))).plus(Cost(waits=_WAITS[line["op"]]))
             elif line["op"] not in _NO_KERNEL:
                 read = sum(sizes[name] for name in _NAME.findall(line["operands"]))
                 total = total.plus(Cost(read + size, kernels=1))

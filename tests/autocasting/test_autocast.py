@@ -219,3 +219,19 @@ def test_export_and_tflite(tmp_path):
         runner = tf.lite.Interpreter(model_content=content).get_signature_runner()
     (found,) = runner(**dict.fromkeys(runner.get_input_details(), X)).values()
     assert tools.worst_error([found], [exact]) < 1e-5
+
+
+def test_a_backbone_s_choice_of_float32_survives_a_model_around_it():
+    def kept(model):
+        model(X)
+        lines = tf_mixed.autocast_summary(model).splitlines()
+        return [line.split()[0].rpartition("/")[2] for line in lines if "keep_float32" in line]
+
+    backbone = tf_mixed.autocast(simple()[0], keep_float32=["first"])
+    nested = keras.Sequential([keras.Input((16,)), backbone, dense("own")])
+    sharing = keras.Model(backbone.input, dense("other")(backbone.output))
+    assert kept(tf_mixed.autocast(sharing)) == ["first"]
+    assert kept(tf_mixed.autocast(nested, keep_float32=["second"])) == ["first", "second"]
+    assert kept(tf_mixed.autocast(tf_mixed.autocast(nested, dtype="float32"))) == ["first"]
+    tf_mixed.autocast(nested, keep_float32=["second"])
+    assert kept(tf_mixed.autocast(backbone)) == []

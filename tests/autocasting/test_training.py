@@ -113,24 +113,53 @@ def test_spectral_normalization_moves_its_kernel_as_in_float32():
         assert tools.worst_error([movement(convert)], [exact]) < 0.02
 
 
-def test_a_clip_in_a_gradient_is_right_without_a_loss_scale_and_named_with_one():
+def clipped():
     clip = tf.custom_gradient(lambda x: (x + 0, lambda g: tf.clip_by_value(g, -0.01, 0.01)))
-
-    def builder():
-        return *chain(X, dense("first"), Custom(lambda _, x: clip(x))), Y, {"loss": "mse"}
-
-    def gradients(wrap):
-        return tools.fitted_gradients(cast(builder), wrap, 1, "float32")
-
-    exact = tools.fitted_gradients(builder, steps=1)
-    assert tools.worst_error(gradients(lambda o: tools.Adaptive(o, 1, max_scale=1)), exact) < 0.01
-    with pytest.warns(UserWarning, match="initial_scale=1, max_scale=1"):
-        gradients(tools.Adaptive)
+    return *chain(X, dense("first"), Custom(lambda _, x: clip(x))), Y, {"loss": "mse"}
 
 
-def test_the_guard_skips_and_explains():
+@pytest.mark.parametrize("wrap", [tools.Adaptive, *marks.full([tools.Fixed, tools.Stock])])
+def test_a_clip_in_a_gradient_sees_no_loss_scale(wrap):
+    found = tools.fitted_gradients(cast(clipped), wrap, 1, "float32")
+    assert tools.worst_error(found, tools.fitted_gradients(clipped, steps=1)) < 0.01
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_nor_does_it_in_a_loop_of_one_s_own(mode):
+    def gradients(builder):
+        model, optimizer = tools.build(builder, "float32")[0], tools.Adaptive(tools.Recorder())
+
+        def step():
+            with tf.GradientTape() as tape:
+                loss = optimizer.scale_loss(tf.reduce_mean((model(X) - Y) ** 2))
+            optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+        for _ in range(2):
+            tools.in_mode(mode, step)()
+        return optimizer.gradients()
+
+    exact = tools.fitted_gradients(clipped, steps=1)
+    assert tools.worst_error(gradients(cast(clipped)), exact) < 0.01
+    with tools.ignoring("eager execution has no graph"):
+        assert tools.worst_error(gradients(clipped), exact) > 0.5
+
+
+def test_an_eager_loop_gets_its_scale_back_once_it_has_met_a_mixed_layer():
+    first, mixed = tf_mixed.autocast(dense("first")), layers.Dense(4, dtype="mixed_float16")
+    optimizer, scales = tools.Dynamic(keras.optimizers.SGD(), 64), []
+    for _ in range(2):
+        with tf.GradientTape() as tape:
+            loss = tf.cast(tf.reduce_mean(mixed(first(X))), tf.float32)
+            scaled = optimizer.scale_loss(loss)
+        optimizer.apply(tape.gradient(scaled, first.weights), first.weights)
+        scales.append(float(scaled / loss))
+    assert scales == [1, 64]
+
+
+@pytest.mark.parametrize("wrap", [bare, *marks.full([tools.Adaptive])])
+def test_the_guard_skips_and_explains(wrap):
     model = tf_mixed.autocast(chain(X, dense("first"), Custom(lambda _, x: tf.exp(x), "up"))[0])
-    model.compile(tools.Adaptive(keras.optimizers.SGD()), "mse")
+    model.compile(wrap(keras.optimizers.SGD()), "mse")
     before = model.get_weights()
     with pytest.warns(UserWarning, match="layer 'up'.*float32 would too"):
         model.fit(X * np.float32(1e6), Y, 4, verbose=0, callbacks=[tf_mixed.OverflowGuard(2)])

@@ -41,8 +41,8 @@ def test_a_skipped_step_leaves_no_trace(how, mirrored):
     clean = run(X[8:24], Y[8:24], [])
     for guarded, expected in zip(run(bad, Y, [tf_mixed.OverflowGuard()]), clean, strict=True):
         tools.assert_close(guarded, expected, rtol=1e-3, atol=1e-5)
-    if how == "graph":
-        assert not tf_mixed.all_finite(run(bad, Y, []))
+    *weights, loss, _ = run(bad, Y, [])  # without the guard, only the logs show it
+    assert tools.worst_error(weights, clean[:-2]) < 0.001 and not np.isfinite(loss)
 
 
 def loud():

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import progress, transactions
-from tf_mixed.autocasting import marking, summary
+from tf_mixed.autocasting import marking, rerunning, summary
 from tf_mixed.autocasting.check import samples, schedule
 from tf_mixed.autocasting.delayed import retaking
 from tf_mixed.autocasting.weights import storage, widening
@@ -89,6 +89,8 @@ def _prepare_function(model: keras.Model, name: str) -> None:
         for wrapper in wrappers_of(model):
             step_of(wrapper).scaler.demand.is_under_autocast = is_on
         retaking.attach(model)
+    else:
+        rerunning.attach(model, name)
     schedule.guard(model, name)
 
 

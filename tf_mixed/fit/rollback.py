@@ -7,6 +7,7 @@ metrics. Seeds and scales move on, so that the next step does not fail in the sa
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -110,7 +111,8 @@ def undone_if(was_refused: Callable[[], tf.Tensor], traced: Any, kept: Sequence[
             tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
     # The host must read the verdict anyway, so a branch costs nothing, and spares a sound step.
-    tf.cond(was_refused(), restore, lambda: None)
+    if saved:
+        tf.cond(was_refused(), restore, lambda: None)
     return logs
 
 
@@ -127,7 +129,8 @@ def _with_variables_created(
         plain = keras.tree.map_structure(
             lambda item: None if isinstance(item, tf.experimental.Optional) else item, local
         )
-        keras_models.build_symbolically(model, plain)
+        with contextlib.suppress(RuntimeError):  # its own step may need no `call`
+            keras_models.build_symbolically(model, plain)
     return lambda: step(batch)
 
 

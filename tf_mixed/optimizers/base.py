@@ -49,12 +49,12 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
         # Create the scaler's variables now: Keras calls `scale_loss` before `build`.
         scaler = scaler_class(settings, self._new_variable)
         saving.export_with(self, lambda: [local.variable for local in scaler.local_variables])
-        hooks.extend(self, stalls.extension(lambda: counts_of(self)))
         hooks.extend(self, _EXTENSION)
         self._unscale_log = UnscaleLog()
         self._pending: saving.PendingState | None = None
         self._was_traced_unbuilt = False
         self._step = Step(scaler)
+        hooks.extend(self, warning_of_stalls(self))
         # Keras has just given this object a `clipnorm` and the like. They would hide the real ones.
         for attribute in list(vars(self)):
             if self._owner_of(attribute) is not None:
@@ -349,8 +349,9 @@ def skipped_steps(optimizer: ScalingOptimizer) -> int:
     return int(optimizer.skipped_steps.value.numpy())
 
 
-def counts_of(optimizer: ScalingOptimizer) -> tuple[int, int]:
-    return applied_steps(optimizer), skipped_steps(optimizer)
+def warning_of_stalls(optimizer: ScalingOptimizer) -> hooks.Extension:
+    demand = step_of(optimizer).scaler.demand
+    return stalls.extension(lambda: (applied_steps(optimizer), skipped_steps(optimizer)), demand)
 
 
 def skips_of(optimizers: Sequence[ScalingOptimizer]) -> rollback.Skips:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from tf_mixed.fit import hooks
+from tf_mixed.optimizers.demand import Demand
 
 # A dynamic scale needs some skips to settle. So very short epochs count together, or at the end.
 _FEWEST_SKIPS = 20
@@ -25,19 +26,20 @@ class ExplainingCallback(keras.callbacks.Callback):
     """Abstract: it explains skipped steps itself, so a `fit` that has one gets no warning here."""
 
 
-def extension(counts: Counts) -> hooks.Extension:
+def extension(counts: Counts, demand: Demand) -> hooks.Extension:
     def add_watcher(_: keras.Model, callbacks: keras.callbacks.CallbackList) -> None:
         if not hooks.holds(callbacks, ExplainingCallback):
-            callbacks.callbacks.append(_StallWatcher(counts))
+            callbacks.callbacks.append(_StallWatcher(counts, demand))
 
     return hooks.Extension(before_callbacks=add_watcher)
 
 
 @final
 class _StallWatcher(hooks.OneRunCallback):
-    def __init__(self, counts: Counts) -> None:
+    def __init__(self, counts: Counts, demand: Demand) -> None:
         super().__init__()
-        self._counts, self._has_warned, self._loss = counts, False, None
+        self._counts, self._demand = counts, demand
+        self._has_warned, self._loss = False, None
         self._before = (0, 0)
         self._skips = 0  # of the latest epochs, as far as those had no update
 
@@ -61,7 +63,7 @@ class _StallWatcher(hooks.OneRunCallback):
         self._has_warned = True
         is_finite = self._loss is not None and np.isfinite(self._loss).all()
         advice = f"The loss is finite. If the data holds NaN: {MASKED_NAN} " * bool(is_finite)
-        if self._skips < _FEWEST_SKIPS:
+        if self._skips < _FEWEST_SKIPS and self._demand.is_needed:
             advice = f"So few may only be a loss scale that is still settling. {advice}"
         steps = "1 step was" if self._skips == 1 else f"{self._skips} steps were"
         warnings.warn(

@@ -15,8 +15,7 @@ import tensorflow as tf
 from tf_mixed import scopes
 from tf_mixed.compat import keras_layers, keras_models, keras_optimizers, tf_traces
 from tf_mixed.fit import hooks
-from tf_mixed.optimizers import stalls
-from tf_mixed.optimizers.base import ScalingOptimizer, counts_of, restore_after_skips
+from tf_mixed.optimizers.base import ScalingOptimizer, restore_after_skips, warning_of_stalls
 from tf_mixed.optimizers.on_demand import OnDemandLossScaleOptimizer
 
 _STAND_IN = "_tf_mixed_stand_in"  # the attribute of an optimizer
@@ -30,7 +29,7 @@ class _StandIn:
         self._own, inner = own, keras_optimizers.innermost(own)
         with scopes.patched(inner, "loss_scale_factor", None):
             self.wrapper = OnDemandLossScaleOptimizer(inner)
-        hooks.extend(own, stalls.extension(lambda: counts_of(self.wrapper)))
+        hooks.extend(own, warning_of_stalls(self.wrapper))
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:

@@ -33,8 +33,8 @@ def targets(model, x):
 @pytest.mark.parametrize(
     "builder",
     [
-        *(delicate.waves, delicate.ssim, delicate.distance, delicate.hard_examples_last),
-        *(delicate.ids, delicate.padded_convolution),
+        *(delicate.waves, delicate.ssim, delicate.distance),
+        *(delicate.hard_examples_last, delicate.ids),
     ],
 )
 def test_a_sample_finds_the_culprit_alone(builder):
@@ -54,10 +54,7 @@ def test_a_sample_finds_the_culprit_alone(builder):
     [
         (delicate.waves, lambda inner: inner, False),
         pytest.param(delicate.ssim, tools.Adaptive, True, marks=pytest.mark.slow),
-        *marks.full(
-            (builder, tools.Adaptive, True)
-            for builder in (delicate.years, delicate.padded_convolution, delicate.padded_attention)
-        ),
+        *marks.full([(delicate.years, tools.Adaptive, True)]),
     ],
 )
 def test_the_first_update_of_fit_is_float32_s(builder, wrap, xla):

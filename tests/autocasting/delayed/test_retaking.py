@@ -13,7 +13,6 @@ import tf_mixed
 from benchmarks.zoo import models
 from tests.helpers import marks, tools
 from tests.helpers.cases import Custom
-from tf_mixed.autocasting.delayed import tracking
 from tf_mixed.autocasting.delayed.scale_history import ScaleHistory
 from tf_mixed.optimizers.base import scale_history_of
 
@@ -55,9 +54,13 @@ class Twins:
             logs.append(model.train_on_batch(x, y, **arguments))
         tools.assert_close(logs[1], logs[0], rtol=0.005)
         found = self.optimizer.inner_optimizer.gradients()
-        assert 0 < tools.worst_error(found, self.exact.optimizer.gradients()) < 0.01
+        error, is_retaken = (
+            tools.worst_error(found, self.exact.optimizer.gradients()),
+            self.optimizer.retaken_steps > before,
+        )
+        assert error < 0.01 and (error > 0 or is_retaken)
         self.assert_same_state()
-        return self.optimizer.retaken_steps > before
+        return is_retaken
 
     def assert_same_state(self):
         found, exact = ([*m.variables, m.optimizer.iterations] for m in (self.model, self.exact))
@@ -106,16 +109,13 @@ def test_the_control_a_stale_scale_would_be_wrong(twins, monkeypatch):
 
 
 @SHARED
-@pytest.mark.parametrize("weight", [2.0**-30, 2.0**30])
-def test_gradients_that_jump(twins, weight):
-    twins.model.optimizer.dynamic_scale.assign(2.0**15 * weight)
-    assert twins.step()
-    twins.model.optimizer.dynamic_scale.assign(2.0**15)
+def test_gradients_that_jump_and_fall(twins):
+    assert twins.step(y=Y * np.float32(2.0**30)) and twins.step()
 
 
 @SHARED
 @pytest.mark.slow
-def test_one_outlying_example_is_measured_and_forgotten(twins):
+def test_one_outlying_example_runs_in_float32_and_is_forgotten(twins):
     assert twins.step(X * ONE_OUTLIER * ONE_OUTLIER)
     assert not twins.step() and not twins.measured()
     twins.step(X * ONE_OUTLIER)
@@ -271,11 +271,20 @@ def test_a_custom_step_with_two_updates_and_state_of_its_own():
     assert steps.numpy() == 6
 
 
-def test_a_bare_optimizer_and_inference_have_no_delayed_scales(monkeypatch):
-    monkeypatch.delattr(tracking.ScaleTracker, "__init__")
-    model = tf_mixed.autocast(keras.Sequential([keras.Input((6, 16)), layers.Dense(16)]))
-    model.compile("sgd", "mse", jit_compile=False)
-    assert np.isfinite([model.train_on_batch(X * 1e6, X), model.test_on_batch(X, X)]).all()
+@pytest.mark.parametrize("steps", [pytest.param(4, marks=pytest.mark.slow), *marks.full([1])])
+def test_a_batch_in_float32_counts_in_each_output_s_loss_as_any_other(steps):
+    def logs(convert):
+        keras.utils.set_random_seed(0)
+        hidden = layers.Dense(16, "tanh")(inputs := keras.Input((16,)))
+        model = convert(keras.Model(inputs, [layers.Dense(4, name=n)(hidden) for n in "ab"]))
+        model.compile(keras.optimizers.SGD(0.0), ["mse"] * 2, steps_per_execution=steps)
+        x, y = models.normal(45, 16), models.normal(45, 4)
+        outlier = 17 if steps > 1 else 44
+        x[outlier], y[outlier] = x[outlier] * 1e12, 30
+        return model.fit(x, [y, y], 8, shuffle=False, verbose=0).history
+
+    found, exact = logs(functools.partial(tf_mixed.autocast, check=False)), logs(lambda m: m)
+    tools.assert_close([found[name] for name in exact], [*exact.values()], rtol=0.005)
 
 
 @pytest.mark.parametrize(

@@ -61,3 +61,18 @@ def test_a_layer_that_is_kept_is_left_alone():
     layer = Custom(lambda _, x: tf.nn.max_pool2d(x, 2, 2, "VALID"), "pool")
     model = keras.Sequential([keras.Input(IMAGES.shape[1:]), layer])
     assert "MaxPoolGrad" in op_types(compiled(tf_mixed.autocast(model, keep_float32="pool")))
+
+
+def test_a_nan_sends_the_gradient_where_it_goes_in_float32():
+    def gradient(images):
+        with tf.GradientTape() as tape:
+            tape.watch(images)
+            pooled = layer(images)
+        return tape.gradient(pooled, images)
+
+    layer = Custom(lambda _, x: tf.nn.max_pool2d(x, 2, 2, "VALID"))
+    is_nan = np.random.default_rng(0).random(IMAGES.shape) < 0.3
+    images = tf.constant(np.where(is_nan, np.nan, IMAGES))
+    exact = tools.in_mode("xla", gradient)(images)
+    tf_mixed.autocast(layer)
+    tools.assert_same([tools.in_mode("xla", gradient)(images)], [exact])

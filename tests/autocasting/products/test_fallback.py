@@ -10,6 +10,7 @@ import tf_mixed
 from benchmarks.zoo import models
 from tests.helpers import marks, tools
 from tests.helpers.cases import Custom
+from tf_mixed.graph import walk
 
 X, Y = models.normal(32, 8, 8), models.normal(32, 4)
 
@@ -129,3 +130,45 @@ def test_inputs_near_float32_s_largest_number(mode):
     exact = layer(x)
     found = tools.in_mode(mode, tf_mixed.autocast(layer))(x)
     assert 0 < tools.worst_error(list(found), list(exact)) < 0.005
+
+
+def branches_in(function, *arguments):
+    graph = tf.function(function).get_concrete_function(*arguments).graph
+    return sum(op.type == "StatelessIf" for op in walk.nested_ops(graph.get_operations()))
+
+
+@pytest.mark.parametrize(
+    ("before", "training", "count"),
+    [
+        (layers.ReLU, True, 1),
+        (layers.BatchNormalization, False, 1),
+        (layers.BatchNormalization, True, 0),
+        (layers.LayerNormalization, False, 0),
+        (layers.RMSNormalization, False, 0),
+        (lambda: layers.Activation("tanh"), False, 0),
+        (lambda: Custom(lambda _, x: ops.where(x > 0, ops.tanh(x), -1e9)), False, 1),
+        (lambda: Custom(lambda s, x: x + s.norm(x), norm=layers.LayerNormalization()), False, 1),
+        (lambda: Custom(lambda s, x: x * s.norm(x), norm=layers.LayerNormalization()), False, 1),
+    ],
+)
+def test_a_graph_branches_only_where_padding_can_reach(before, training, count):
+    parts = [keras.Input((8, 8)), before(), layers.Dense(8), layers.Conv1D(8, 3)]
+    model = tf_mixed.autocast(keras.Sequential(parts))
+    assert branches_in(lambda x: model(x, training=training), X) == count
+
+
+@pytest.mark.slow
+def test_a_batch_that_predict_takes_again_moves_the_state_once():
+    def results(convert):
+        keras.utils.set_random_seed(0)
+        parts = [Custom(cut_short, part=layers.Conv1D(8, 3, padding="causal"))]
+        parts.append(layers.SimpleRNN(4, stateful=True))
+        model = convert(keras.Sequential([keras.Input((8, 8), batch_size=8), *parts]))
+        model.compile(loss="mse", metrics=["mae"], steps_per_execution=3)
+        x = np.concatenate([X[:8], padded(X[8:16]), X[16:]])
+        return [model.predict(x, 8, verbose=0), model.evaluate(x, Y, 8, verbose=0)]
+
+    def cut_short(self, x):
+        return self.part(x)[:, :5]
+
+    assert 0 < tools.worst_error(results(tf_mixed.autocast), results(lambda model: model)) < 0.005

@@ -66,4 +66,5 @@ def _row_peaks(gradient: tf.Tensor, is_sparse: bool) -> tf.Tensor:
     """The largest magnitude in each row. Very short rows of a kernel count together."""
     rank, widths = gradient.shape.rank, gradient.shape.as_list()
     long_enough = (a for a in range(rank)[::-1] if math.prod(n or 1 for n in widths[a:]) >= _SHORT)
-    return tf.reduce_max(tf.abs(gradient), [*range(1 if is_sparse else next(long_enough, 0), rank)])
+    axes = [*range(1 if is_sparse else next(long_enough, 0), rank)]
+    return tf.cast(tf.reduce_max(tf.abs(gradient), axes), tf.float32)

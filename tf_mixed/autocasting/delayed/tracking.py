@@ -138,7 +138,7 @@ class ScaleTracker:
             self._doubts[number] = doubt
         return number in self._doubts
 
-    def forward(self, number: int, call: Call, axes: Axes) -> tf.Tensor | None:
+    def forward(self, number: int, call: Call, axes: Axes) -> tuple[tf.Tensor, tf.Tensor] | None:
         # A depthwise filter has a slice for each channel, and those often lie far apart.
         if self._declines(number) or "Depthwise" in call.op_type:
             return None
@@ -159,11 +159,11 @@ class ScaleTracker:
         self._forward[number] = _Forward(
             entry, call.operands, norms.Sliced(entry.result, slice_axes, feature_axis, taps)
         )
-        return entry.result
+        return entry.product, entry.result
 
     def backward(
         self, number: int, call: Call, axes: Axes, upstream: tf.Tensor
-    ) -> tf.Tensor | None:
+    ) -> tuple[tf.Tensor, tf.Tensor] | None:
         if self.updates or number not in self._forward or self.narrows_anew(number):
             return None
         entry, originals, result = self._forward[number]
@@ -184,7 +184,8 @@ class ScaleTracker:
         kept = [axes.kept(i) if i == index else [] for i in (0, 1)]
         column_axes = axes.in_result(kept) if is_of_weight else None
         ordered = pair[:: -1 if index else 1]
-        return self._multiply(number, call, axes, ordered, pair, column_axes).result
+        entry = self._multiply(number, call, axes, ordered, pair, column_axes)
+        return entry.product, entry.result
 
     def times_stored(
         self,

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import enum
 import functools
-from typing import Any
 
 import tensorflow as tf
 
@@ -71,15 +70,15 @@ def copy_for(reader: Reader, operand: tf.Tensor, number: int = 0) -> tf.Tensor:
     return _Copier(reader + number * len(Reader), operand).copy(operand)
 
 
-def copy_for_branch(operand: tf.Tensor, outer: Any) -> tf.Tensor:
+def copy_for_branch(operand: tf.Tensor, outer: tf.Graph) -> tf.Tensor:
     """XLA stores whatever a branch reads of the graph around it, even if it is never taken."""
-    if not clusters.will_be_fused() or getattr(operand, "graph", None) is not outer:
+    if not (clusters.will_be_fused() and tf.is_symbolic_tensor(operand) and operand.graph == outer):
         return operand
     fused = _Copier(0, operand).fused
 
     @functools.cache
     def copy(name: str, is_widening: bool = False) -> tf.Tensor:
-        tensor = outer.get_tensor_by_name(name)
+        tensor = operand.graph.get_tensor_by_name(name)
         op, is_unscaled = tensor.op, _is_unscaled(tensor)
         if not (is_unscaled or name in fused or (is_widening and op.type in ("Cast", "Neg"))):
             return tensor

@@ -29,12 +29,12 @@ class DelayedScales(Protocol):
     def takes_doubt(self, number: int, doubt: tf.Tensor) -> bool:
         """Whether it will refuse the step for a measured product, which then need not branch."""
 
-    def forward(self, number: int, call: Call, axes: Axes) -> tf.Tensor | None:
-        """The float32 result."""
+    def forward(self, number: int, call: Call, axes: Axes) -> tuple[tf.Tensor, tf.Tensor] | None:
+        """The float16 product and its float32 result."""
 
     def backward(
         self, number: int, call: Call, axes: Axes, upstream: tf.Tensor
-    ) -> tf.Tensor | None:
+    ) -> tuple[tf.Tensor, tf.Tensor] | None:
         """As `forward`, for a product in the gradient of the one with this number."""
 
     def times_stored(

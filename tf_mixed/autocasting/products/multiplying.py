@@ -47,7 +47,7 @@ class Reusable(NamedTuple):
     narrowed: Sequence[tuple[tf.Tensor, Operand]] = ()  # operands, each with its float32 tensor
     upstream: tf.Tensor | None = None
     slice_axes: Sequence[int] = ()  # of `upstream`: those along which the result's scales differ
-    number: int | None = None  # of the forward product, if it had delayed scales
+    number: int | None = None  # of the forward product, if delayed scaling has a part in it
 
 
 _NOTHING = Reusable()
@@ -115,30 +115,24 @@ def multiply(
     with tf.name_scope(self_scaled.SELF_SCALED):
         with tf_tapes.not_recorded():
             narrowed: list[Operand] = []
-            if not tf.executing_eagerly():  # this op never runs, but has attributes in plain form
-                unnamed = calls.run(dataclasses.replace(call, name=None))
-                call = dataclasses.replace(call, attributes=Call.of(unnamed.op).attributes)
-            if (delayed := _at_delayed_scales(call, axes, reusable, number)) is not None:
-                result = delayed
+            if found := _at_delayed_scales(call, axes, reusable, number):
+                product, result = found
             elif isinstance(dtype, Switch):
-                result, narrowed = _switched(dtype, call, axes, reusable)
+                product, result, narrowed = _switched(dtype, call, axes, reusable)
             elif dtype == tf.float16:
-                result, narrowed = _measured(
-                    call, axes, reusable, slices.choose(call, axes), number
-                )
+                chosen = _slices_of(call, axes, reusable)
+                product, result, narrowed = _measured(call, axes, reusable, chosen, number)
             else:  # bfloat16 has float32's range
                 product = calls.run(call, [tf.cast(operand, dtype) for operand in call.operands])
                 result = tf.cast(product, tf.float32)
             result = gradients.without_gradient(result, call.operands)
-        if number is not None and (scales := delayed_scales.current()):
-            narrowed = [] if scales.narrows_anew(number) else narrowed
         settings = {
             "dtype": dtype.name,
             "op": call.op_type,
-            "attributes": call.attributes,
+            "attributes": (call if tf.executing_eagerly() else Call.of(product.op)).attributes,
             "operands": [operand[2:] for operand in narrowed],
             "result": axes.in_result([operand.scale_axes for operand in narrowed]),
-            "number": None if delayed is None else number,
+            "number": number if found or not narrowed else None,
             "is_marked": clusters.marks_for_xla(tf_graphs.current_graph()),
         }
         saved = [tensor for operand in narrowed for tensor in operand[:2]]
@@ -183,8 +177,8 @@ def _flattened(dtype: Precision, call: Call, number: int | None) -> tf.Tensor:
 
 def _at_delayed_scales(
     call: Call, axes: Axes, reusable: Reusable, number: int | None
-) -> tf.Tensor | None:
-    """The float32 result, unless the operands must be measured."""
+) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """The float16 product and the float32 result, unless the operands must be measured."""
     if (delayed := delayed_scales.current()) is None:
         return None
     if reusable.number is not None:
@@ -192,20 +186,28 @@ def _at_delayed_scales(
     return None if number is None else delayed.forward(number, call, axes)
 
 
+def _slices_of(call: Call, axes: Axes, reusable: Reusable) -> list[Slices]:
+    """A gradient that delayed scaling has given up on is judged whatever its origin."""
+    chosen = slices.choose(call, axes)
+    return fallback.where_raw(call, chosen) if reusable.number is None else chosen
+
+
 def _measured(
     call: Call, axes: Axes, reusable: Reusable, chosen: Sequence[Slices], number: int | None = None
-) -> tuple[tf.Tensor, list[Operand]]:
-    """The float32 result, and the operands that its gradient can use again."""
+) -> tuple[tf.Tensor, tf.Tensor, list[Operand]]:
+    """The float16 product, the float32 result, and the operands that its gradient can use again."""
     for index, other in _saved_operands(call, reusable):
-        if run := _times_saved(call, axes, index, other, reusable):
+        if found := _times_saved(call, axes, index, other, reusable):
             # It has lost what it lost in the forward pass. The rows of a gradient may be tiny.
             doubt = fallback.doubt_of(call, [None, other][:: -1 if index else 1])
-            return fallback.unless(doubt, call, run), []
-    pair = [_narrowed(wide, how) for wide, how in zip(call.operands, chosen, strict=True)]
-    doubt, scales = fallback.doubt_of(call, pair), delayed_scales.current()
-    if doubt is not None and number is not None and scales and scales.takes_doubt(number, doubt):
-        return _product(call, axes, pair), [x._replace(feature_axis=None) for x in pair]
-    return fallback.unless(doubt, call, lambda: _product(call, axes, pair)), pair
+            return found[0], fallback.unless(doubt, call, found[1]), []
+    pair = list(map(_narrowed, call.operands, chosen))
+    doubt, kept = fallback.doubt_of(call, pair), pair
+    if number is not None and (scales := delayed_scales.current()):
+        if doubt is not None and scales.takes_doubt(number, doubt):
+            doubt, kept = None, [operand._replace(feature_axis=None) for operand in pair]
+        kept = [] if scales.narrows_anew(number) else kept
+    return *_product(call, axes, pair, doubt), kept
 
 
 def _narrowed(wide: tf.Tensor, how: Slices) -> Operand:
@@ -223,9 +225,13 @@ def _saved_operands(call: Call, reusable: Reusable) -> Iterator[tuple[int, Opera
 
 def _switched(
     switch: Switch, call: Call, axes: Axes, reusable: Reusable
-) -> tuple[tf.Tensor, list[Operand]]:
+) -> tuple[tf.Tensor, tf.Tensor, list[Operand]]:
     """As `_measured`. It saves only how it slices, and the backward pass narrows anew."""
-    bare, chosen = Call(call.op_type, [], call.attributes), slices.choose(call, axes)
+    product = calls.run(call)  # for its shape and attributes. It never runs.
+    bare, chosen = (
+        dataclasses.replace(Call.of(product.op), inputs=[]),
+        _slices_of(call, axes, reusable),
+    )
     saved = [
         (index, Slices(list(x.scale_axes), x.log2_bound, x.feature_axis))
         for index, x in _saved_operands(call, reusable)
@@ -239,42 +245,45 @@ def _switched(
         for index, how in saved:
             narrowed = (other := own.operands[1 - index], _narrowed(other, how))
             again = Reusable([narrowed], own.operands[index], reusable.slice_axes)
-        return _measured(own, axes, again, chosen)[0]
+        return _measured(own, axes, again, chosen)[1]
 
     key = (bare, axes, chosen, saved, reusable.slice_axes)
     result = switches.either(switch, wide, narrow, call.inputs, key)
-    result.set_shape(calls.run(call).shape)
+    result.set_shape(product.shape)
     unused = tf.constant(0.0)
-    return result, [Operand(unused, unused, *how) for how in chosen]
+    return product, result, [Operand(unused, unused, *how) for how in chosen]
 
 
 def _times_saved(
     call: Call, axes: Axes, index: int, other: Operand, reusable: Reusable
-) -> Callable[[], tf.Tensor] | None:
-    """What multiplies the gradient at `index` by a narrow operand of the forward pass, if any."""
+) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """Multiplies the gradient at `index` by a narrow operand of the forward pass, if it can."""
     wide, order = call.operands[index], -1 if index else 1
     if set(other.scale_axes) <= set(axes.kept(1 - index)):
         scale_axes = [axis for axis in reusable.slice_axes if axis in axes.kept(index)]
         bound = operands.LOG2_MAX_PRODUCT - other.log2_bound
         operand = operands.narrowed(wide, scale_axes, bound, is_gradient=True)
-        return lambda: _product(call, axes, [operand, other][::order])
+        return _product(call, axes, [operand, other][::order])
     if not operands.can_fold(axes, index, other):
         return None
     operand = operands.narrowed_with_scales_of(wide, reusable.slice_axes, axes, index, other)
-    pair = [operand.narrow, other.narrow][::order]
-    inverse_scale = operands.aligned(operand, axes[index], axes.result)
-    return lambda: recompute.unscaled(calls.run(call, pair), inverse_scale)
+    product = calls.run(call, [operand.narrow, other.narrow][::order])
+    return product, recompute.unscaled(product, operands.aligned(operand, axes[index], axes.result))
 
 
-def _product(call: Call, axes: Axes, pair: Sequence[Operand]) -> tf.Tensor:
+def _product(
+    call: Call, axes: Axes, pair: Sequence[Operand], doubt: tf.Tensor | None = None
+) -> tuple[tf.Tensor, tf.Tensor]:
     product = calls.run(call, [operand.narrow for operand in pair])
     first, second = (operands.aligned(pair[i], axes[i], axes.result) for i in (0, 1))
     # Apply the inverse scales one by one: their product can leave float32's range where the result
     # does not. Grappler would regroup two multiplications, but not across a division or a negation.
-    if not clusters.will_be_fused():
-        return tf.cast(product, tf.float32) * second / (1 / first)
-    negative = tf.multiply(tf.cast(-product, tf.float32), second, recompute.UNSCALED)
-    return tf.multiply(-negative, first, recompute.UNSCALED)
+    if clusters.will_be_fused():
+        negative = tf.multiply(tf.cast(-product, tf.float32), second, recompute.UNSCALED)
+        result = tf.multiply(-negative, first, recompute.UNSCALED)
+    else:
+        result = tf.cast(product, tf.float32) * second / (1 / first)
+    return product, fallback.unless(doubt, call, result)
 
 
 def _call_in(settings: dict[str, Any], tensors: Sequence[tf.Tensor]) -> Call:

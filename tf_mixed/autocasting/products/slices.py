@@ -14,16 +14,15 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_mixed.autocasting.products.operands import LOG2_MAX_PRODUCT
-from tf_mixed.compat import tf_graphs, tf_xla
+from tf_mixed.compat import tf_xla
 from tf_mixed.graph import axes as labelling
-from tf_mixed.graph import self_scaled
+from tf_mixed.graph import origins, self_scaled
 from tf_mixed.graph.axes import Axes
 from tf_mixed.graph.call import Call
 
 # The data gets less than half of the range: the weight gradient sums over all of its slices.
 _LOG2_DATA_BOUND = 4.0
 _LOG2_LARGEST_ENTRY = 2.0  # of any float32, at the largest scale
-_MOST_OPS = 128  # behind a parameter
 # What a layer may do to its variables before a product, as for LoRA or a reshaped kernel.
 _WEIGHT_OPS = frozenset(
     """AddV2 Cast ExpandDims Identity MatMul Mul RealDiv Reshape Squeeze StopGradient
@@ -60,7 +59,7 @@ def choose(call: Call, axes: Axes) -> list[Slices]:
 
 def _feature_axis(call: Call, axes: Axes, index: int, scale_axes: Sequence[int]) -> int | None:
     operand, rank = call.operands[index], len(axes[index])
-    if rank < 2 or _is_parameter(operand):
+    if rank < 2 or origins.is_parameter(operand):
         return None
     if "Conv" in call.op_type:
         is_kernel = index == 1 and "BackpropFilter" not in call.op_type
@@ -68,34 +67,13 @@ def _feature_axis(call: Call, axes: Axes, index: int, scale_axes: Sequence[int])
         return None if is_kernel or set(range(rank)) - {axis} <= set(scale_axes) else axis
     # A layer's weights may sum several heads of a token, and a small one then counts for little.
     is_leading = list(scale_axes) == axes.kept(index) == list(range(len(scale_axes)))
-    if is_leading and _is_parameter(call.operands[1 - index]):
+    if is_leading and origins.is_parameter(call.operands[1 - index]):
         return None
     axis = rank - 1
     if tf.is_symbolic_tensor(operand) and operand.op.type == "Transpose":
         order = tf.get_static_value(operand.op.inputs[1])
         axis = axis if order is None else int((order % rank).argmax())
     return None if set(range(rank)) - {axis} <= set(scale_axes) else axis
-
-
-def _is_parameter(tensor: tf.Tensor) -> bool:
-    """As `is_weight`, but through any ops, as those that dequantize. Only a graph can tell."""
-    if not tf.is_symbolic_tensor(tensor):
-        return False
-    ops = [tensor.op]
-    for op in ops:
-        if _is_input(op) or len(ops) > _MOST_OPS:
-            return False
-        is_product = op.type == "IdentityN" and self_scaled.is_self_scaled(op)
-        ops += [x.op for x in (op.inputs[1:3] if is_product else op.inputs) if x.op not in ops]
-    return any(op.type == "ReadVariableOp" for op in ops)
-
-
-def _is_input(op: tf.Operation) -> bool:
-    if op.type == "Const":
-        return bool(op.outputs[0].shape.rank > 1)
-    if op.type == "Placeholder":
-        return bool(op.outputs[0].dtype != tf.resource)
-    return tf_graphs.is_stateful(op) and op.type != "ReadVariableOp"
 
 
 def is_weight(tensor: tf.Tensor) -> bool:

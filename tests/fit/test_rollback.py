@@ -1,0 +1,49 @@
+"""A skipped step leaves the model's state as it was, and only what a step writes is kept."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+from benchmarks.zoo import models
+from tests.helpers import tools
+from tf_mixed.fit import rollback
+from tf_mixed.graph import effects
+from tf_mixed.optimizers.base import skips_of
+
+X, Y = models.normal(8, 16), models.normal(8, 16)
+
+
+class Centre(layers.Layer):
+    """It keeps running means in a frozen weight, and in a variable that Keras does not track."""
+
+    def __init__(self):
+        super().__init__(trainable=False)
+        self.tracked = self.add_weight((), "zeros")
+        self.untracked = tf.Variable(0.0, trainable=False)
+
+    def call(self, x):
+        for variable in (self.tracked, self.untracked):
+            variable.assign_add(tf.cast(tf.reduce_mean(x), tf.float32))
+        return x
+
+
+def test_a_layer_s_own_state():
+    model = keras.Sequential([keras.Input((16,)), layers.Dense(16), centre := Centre()])
+    model.compile(tools.Dynamic(keras.optimizers.SGD()), "mse")
+    model.train_on_batch(X, Y)
+    before = tools.values([centre.tracked, centre.untracked])
+    assert all(before) and np.isnan(model.train_on_batch(X * np.nan, Y))
+    tools.assert_same(tools.values([centre.tracked, centre.untracked]), before)
+
+
+def test_a_frozen_int8_kernel_is_not_rewritten():
+    frozen, norm = layers.Dense(16), layers.BatchNormalization()
+    model = keras.Sequential([keras.Input((16,)), frozen, norm])
+    frozen.quantize("int8")
+    model.compile(optimizer := tools.Dynamic(keras.optimizers.SGD()), "mse")
+    step = rollback.around(model.train_step, model, skips_of([optimizer]))
+    graph = step.get_concrete_function((X, Y)).graph
+    written = [handle for handle, _ in effects.written_variables(graph, rollback.REFUSES_ITSELF)]
+    names = [w.name for w in model.weights if any(w.handle is handle for handle in written)]
+    assert names == ["moving_mean", "moving_variance"]
