@@ -185,8 +185,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     model = tf_mixed.autocast(model, sample=x)  # ours
     print(tf_mixed.autocast_summary(model).splitlines()[-1])  # ours
-    optimizer = tf_mixed.AdaptiveLossScaleOptimizer(keras.optimizers.Adam(3e-4))  # ours
-    model.compile(optimizer, token_loss, metrics=[exact_match], jit_compile=True)
+    model.compile(keras.optimizers.Adam(3e-4), token_loss, metrics=[exact_match], jit_compile=True)
 
     print("Before:", model.evaluate(*validation, batch_size=16, verbose=0, return_dict=True))
     model.fit(x, y, batch_size=16, epochs=options.epochs, verbose=2)

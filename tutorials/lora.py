@@ -102,7 +102,6 @@ def main(arguments: list[str] | None = None) -> None:
     say(f"{len(texts)} texts, of which {np.sum(lengths >= options.length)} are cut at --length.")
 
     optimizer = keras.optimizers.Adam(options.learning_rate * ranks**0.5)
-    optimizer = tf_mixed.AdaptiveLossScaleOptimizer(optimizer)  # ours: makes `autocast` cheaper
     scoring, callbacks = [], [guard := tf_mixed.OverflowGuard()]  # ours: explains failing steps
     if ranks > 1:
         optimizer = hvd.DistributedOptimizer(optimizer)  # ours: averages the ranks' gradients

@@ -20,6 +20,7 @@ from benchmarks.common import measuring, timing
 from benchmarks.quality import training
 from tf_mixed.autocasting import marking
 from tf_mixed.cli.demo import images
+from tf_mixed.optimizers.base import wrappers_of
 from tutorials import flan_t5
 
 POLICIES = {
@@ -118,29 +119,31 @@ class Run(NamedTuple):
     retaken: int
 
 
+def _retaken_steps(model: keras.Model) -> int:
+    return sum(wrapper.retaken_steps for wrapper in wrappers_of(model))
+
+
 def _trained(
     task: Task, model: keras.Model, method: str, seeds: int
 ) -> tuple[list[np.ndarray], list[Run]]:
     """The first batch's gradients in `fit`, and a run for each seed, which orders the batches."""
     inner = keras.optimizers.Adam(3e-4)
-    wrap = {"stock float16": measuring.Stock, "autocast": measuring.Adaptive}.get(
-        method, lambda o: o
-    )
-    model.compile(wrap(inner), task.loss, metrics=[task.score], jit_compile=task.xla)
+    optimizer = measuring.Stock(inner) if method == "stock float16" else inner
+    model.compile(optimizer, task.loss, metrics=[task.score], jit_compile=task.xla)
     model.optimizer.build(model.trainable_weights)
     start = [(v, v.numpy()) for v in (*model.weights, *model.optimizer.variables)]
     results, steps = [], len(task.train[1]) // BATCH
     model.train_on_batch(*keras.tree.map_structure(lambda array: array[:BATCH], task.train))
     gradients = [momentum.numpy() / (1 - inner.beta_1) for momentum in inner._momentums]
     for seed in range(seeds):
-        retaken = -getattr(model.optimizer, "retaken_steps", 0)
+        retaken = -_retaken_steps(model)
         for variable, value in start:
             variable.assign(value)
         order = np.random.default_rng(seed).permutation(len(task.train[1]))[: steps * BATCH]
         x, y = keras.tree.map_structure(lambda array: array[order], task.train)  # noqa: B023
         model.fit(x, y, BATCH, shuffle=False, verbose=0)
         score = model.evaluate(*task.validation, BATCH, verbose=0)[1]
-        retaken += getattr(model.optimizer, "retaken_steps", 0)
+        retaken += _retaken_steps(model)
         results.append(Run(score, steps - int(inner.iterations.numpy()), retaken))
     return gradients, results
 

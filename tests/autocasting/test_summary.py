@@ -16,7 +16,7 @@ import tf_mixed
 from benchmarks.zoo import models
 from tests.helpers import cases, tools
 from tests.helpers.cases import Custom, chain, dense
-from tf_mixed.graph import walk
+from tf_mixed.graph import self_scaled, walk
 
 X = models.normal(8, cases.WIDTH)
 KERNEL = models.normal(16, 16)
@@ -40,7 +40,13 @@ def dtype_of(op):
 def products_in(function, x, xla=False):
     """How often the graph has each op with each type of operand."""
     graph = tf.function(function, jit_compile=xla).get_concrete_function(x).graph
-    found = (op for op in walk.nested_ops(graph.get_operations()) if _PRODUCT.search(op.type))
+    ops = walk.nested_ops(graph.get_operations())
+    fallbacks = set(
+        walk.nested_ops(
+            [op for op in ops if self_scaled.is_self_scaled(op) and op.type == "StatelessIf"]
+        )
+    )
+    found = (op for op in ops if _PRODUCT.search(op.type) and op not in fallbacks)
     return collections.Counter((op.type, dtype_of(op)) for op in found)
 
 

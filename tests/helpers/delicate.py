@@ -78,28 +78,6 @@ def load_large_biases(model):
         part.kernel.assign(part.kernel / 30)
 
 
-def padded_convolution():
-    def masked(self, x):
-        is_real = ops.all(x > -1e8, -1, keepdims=True)
-        return ops.where(is_real, self.part(x), 0.0)
-
-    x = normal(4, 8, 4)
-    x[:, 6:] = -1e9
-    part = layers.Conv1D(8, 3, padding="causal", name="culprit")
-    return chain(x, Custom(masked, "mask", part=part), dense("after", "tanh"))
-
-
-def padded_attention():
-    def attend(self, x):
-        is_real = ops.all(x > -1e8, -1)
-        mixed = self.attend(x, x, attention_mask=is_real[:, None, :])
-        return ops.where(is_real[..., None], mixed, 0.0)
-
-    x = normal(4, 8, WIDTH)
-    x[:, 6:] = -1e9
-    return chain(x, Custom(attend, "mask", attend=layers.MultiHeadAttention(2, 8, name="culprit")))
-
-
 def loud_gradient(offset, *after):
     """Its forward pass is harmless. A backward product gets a large offset, which then cancels."""
 

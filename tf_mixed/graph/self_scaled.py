@@ -10,7 +10,6 @@ from tf_mixed.graph import walk
 
 # The name scope of `autocast`'s products, which scale their own gradients.
 SELF_SCALED = "tf_mixed_product"
-AS_BITS = "tf_mixed_bits"  # the name scope of integer ops whose results still are a gradient
 
 
 def computes_in_float16(ops: Sequence[tf.Operation]) -> bool:

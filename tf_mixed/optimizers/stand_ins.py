@@ -42,8 +42,11 @@ class _StandIn:
             yield
 
     @tf.autograph.experimental.do_not_convert
-    def _apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+    def _apply(self, grads: Sequence[Any], trainable_variables: Any = None, **others: Any) -> None:
         own = self._own
+        if others:  # a subclass's own arguments, which no wrapper could hand on
+            type(own).apply(own, grads, trainable_variables, **others)
+            return
         if trainable_variables is not None and len(grads) > 0 and not own.built:
             trainable_variables = list(trainable_variables)
             with keras.name_scope(own.name, caller=own):

@@ -17,8 +17,6 @@ from tf_mixed.optimizers.gradients import (
     Gradient,
     Gradients,
     map_present,
-    values_of,
-    with_values,
     without_factors,
 )
 from tf_mixed.optimizers.groups import Group
@@ -30,8 +28,8 @@ class Judge(Protocol):
     """Refuses a step for a cause that its gradients do not show, as delayed scaling does."""
 
     def observe(
-        self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
-    ) -> tuple[Sequence[tf.Tensor], Any] | None:
+        self, gradients: Sequence[Any], variables: Sequence[Any]
+    ) -> tuple[Sequence[Any], Any] | None:
         """The gradients to apply, and an observation as a scaler's. None if it has no part here."""
 
     def update(self, observation: Any) -> tf.Tensor:
@@ -109,12 +107,12 @@ class Step:
     def _show_to_judge(self, gradients: Gradients, variables: list[Any]) -> tuple[Gradients, Any]:
         """Also the judge's observation, which is empty if there is none."""
         present = {i: gradient for i, gradient in enumerate(gradients) if gradient}
-        given = [values_of(g.tensor) for g in present.values()], [variables[i] for i in present]
+        given = [g.tensor for g in present.values()], [variables[i] for i in present]
         if not (found := self.judge and self.judge.observe(*given)):
             return gradients, ()
-        values, observation = found
-        for (i, gradient), tensor in zip(present.items(), values, strict=True):
-            gradients[i] = gradient._replace(tensor=with_values(gradient.tensor, tensor))
+        tensors, observation = found
+        for (i, gradient), tensor in zip(present.items(), tensors, strict=True):
+            gradients[i] = gradient._replace(tensor=tensor)
         return gradients, observation
 
     def _choose_group(self) -> Group:

@@ -118,7 +118,9 @@ def test_gradients_that_jump_and_fall(twins):
 def test_one_outlying_example_runs_in_float32_and_is_forgotten(twins):
     assert twins.step(X * ONE_OUTLIER * ONE_OUTLIER)
     assert not twins.step() and not twins.measured()
+    twins.forget()
     twins.step(X * ONE_OUTLIER)
+    twins.forget()
     twins.step(y=Y * ONE_OUTLIER[:, 0])
 
 

@@ -58,13 +58,3 @@ def test_zeros_over_a_small_divisor():
     layer = Custom(lambda self, x: self.part(x / (x * x + 1e-9)), part=dense("part"))
     found = tools.in_mode("xla", tf_mixed.autocast(layer))(0 * X)
     assert not np.any(found)
-
-
-@pytest.mark.slow
-def test_a_clip_that_is_copied_is_still_named():
-    clip = tf.custom_gradient(lambda x: (x + 0, lambda g: tf.clip_by_value(g, -0.01, 0.01)))
-    first = layers.Dense(cases.WIDTH, use_bias=False)
-    model = tf_mixed.autocast(chain(X, first, Custom(lambda _, x: clip(x)))[0])
-    model.compile(tools.Adaptive(tools.Recorder()), "mse", jit_compile=True)
-    with pytest.warns(UserWarning, match="initial_scale=1, max_scale=1"):
-        model.train_on_batch(X, X[:, :4])

@@ -154,6 +154,27 @@ def a_rank_that_predicts_alone_moves_a_product_amid_fit(folder):
 
 
 @scenario
+def a_plain_optimizer_behind_a_distributed_tape_skips_and_retakes_on_all_ranks(folder):
+    def step(model, batch, _):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(batch[0]) - batch[1]) ** 2)
+            loss = model.optimizer.scale_loss(loss) if scales else loss
+        weights = model.trainable_weights
+        model.optimizer.apply(hvd.DistributedGradientTape(tape).gradient(loss, weights), weights)
+        return {"loss": loss}
+
+    x, y = _with_a_jump_on_one_rank(hvd.rank())
+    x[0] = np.nan if hvd.rank() == 1 else x[0]
+    for scales in (False, True):  # noqa: B007
+        parts = [keras.Input(x.shape[1:]), *map(keras.layers.Dense, (8, 8, y.shape[-1]))]
+        model = tf_mixed.autocast(checking.with_step(step)(parts), check=False)
+        model.compile(keras.optimizers.Adam(0.01), jit_compile=False)
+        fit(model, x, y)
+        assert model.optimizer.iterations.numpy() == STEPS - 1
+        assert_identical(model)
+
+
+@scenario
 def retakes_in_a_plain_graph(folder):
     _retaken_together(jit_compile=False, steps_per_execution=2)
 

@@ -13,7 +13,6 @@ from tf_mixed import floats
 from tf_mixed.autocasting.delayed import packing
 from tf_mixed.autocasting.fusion import recompute
 from tf_mixed.autocasting.products import slices
-from tf_mixed.graph import self_scaled
 
 _SIGN = 2**31  # in the bits of a float32
 _MANTISSA = 2**10 - 1  # in those of a float16
@@ -37,9 +36,8 @@ def narrowed(wide: tf.Tensor, scale: tf.Tensor, inverse_scale: tf.Tensor) -> tf.
     # Less 1, the bits of the smallest positive numbers are the smallest integers, and those of zero
     # wrap around to the largest. With the sign flipped, the same holds for the negative numbers.
     lowest = tf.bitcast(inverse_scale * floats.FLOAT16_SMALLEST, tf.uint32)
-    with tf.name_scope(self_scaled.AS_BITS):
-        bits = tf.maximum(tf.bitcast(wide, tf.uint32) - 1, lowest)
-        bits = tf.maximum(bits + _SIGN, lowest) + (_SIGN + 1)
+    bits = tf.maximum(tf.bitcast(wide, tf.uint32) - 1, lowest)
+    bits = tf.maximum(bits + _SIGN, lowest) + (_SIGN + 1)
     if slices.is_weight(wide):  # nothing widens it again, and XLA might store both signs
         return tf.cast(tf.bitcast(bits, tf.float32) * scale, tf.float16)
     return -tf.cast(tf.bitcast(bits, tf.float32) * -scale, tf.float16)

@@ -35,14 +35,12 @@ class Results:
         peaks: The largest true magnitude in each product's result, or inf.
     """
 
-    def __init__(
-        self, of_products: Sequence[tf.Tensor], gradients: Sequence[tuple[tf.Tensor, Any]]
-    ) -> None:
-        pairs = [(g, g.shape != tuple(variable.shape)) for g, variable in gradients]
-        pairs = [(g, is_sparse) for g, is_sparse in pairs if is_sparse or g.shape.rank > 1]
-        rows = [tf.zeros([1]), *(_row_peaks(*pair) for pair in pairs)]
+    def __init__(self, of_products: Sequence[tf.Tensor], pairs: Sequence[tuple[Any, Any]]) -> None:
+        pairs = [(g, v) for g, v in pairs if isinstance(g, tf.IndexedSlices) or len(v.shape) > 1]
+        rows = [tf.zeros([1]), *(_row_peaks(g, tuple(v.shape)) for g, v in pairs)]
         self._count, self._packed = len(of_products), Packed([*of_products, *rows])
-        self._is_sparse = [False] * (self._count + 1) + [is_sparse for _, is_sparse in pairs]
+        self._is_sparse = [False] * (self._count + 1)
+        self._is_sparse += [isinstance(gradient, tf.IndexedSlices) for gradient, _ in pairs]
         self.peaks = self._packed.largest[: self._count]
 
     def doubts(self, of_columns: tf.Tensor, of_rows: tf.Tensor) -> tf.Tensor:
@@ -62,9 +60,11 @@ class Results:
         return is_doubtful[:count] | (of_rows > lowest)
 
 
-def _row_peaks(gradient: tf.Tensor, is_sparse: bool) -> tf.Tensor:
+def _row_peaks(gradient: Any, shape: tuple[int, ...]) -> tf.Tensor:
     """The largest magnitude in each row. Very short rows of a kernel count together."""
-    rank, widths = gradient.shape.rank, gradient.shape.as_list()
-    long_enough = (a for a in range(rank)[::-1] if math.prod(n or 1 for n in widths[a:]) >= _SHORT)
-    axes = [*range(1 if is_sparse else next(long_enough, 0), rank)]
-    return tf.cast(tf.reduce_max(tf.abs(gradient), axes), tf.float32)
+    if isinstance(gradient, tf.IndexedSlices):
+        values, first = tf.reshape(gradient.values, [-1, *shape[1:]]), 1
+    else:
+        long_enough = (axis for axis in range(len(shape)) if math.prod(shape[axis:]) >= _SHORT)
+        values, first = tf.reshape(gradient, shape), max(long_enough, default=0)
+    return tf.cast(tf.reduce_max(tf.abs(values), [*range(first, len(shape))]), tf.float32)

@@ -80,7 +80,7 @@ class Retaker:
         # Ranks whose histories differ, as when only one has loaded a file, must still act alike.
         group = step_of(self._optimizer).group
         start, retakes, self._changes = group.value_of_first(known) if group else known
-        state, attempts = start, 1
+        state, attempts, is_first = start, 1, (start[:-1] == 1).all()
         while report[-1].any():
             remedies, state = report[-1], state.copy()
             before, seen = state[:-1].copy(), report[:-1]
@@ -90,7 +90,7 @@ class Retaker:
             if not has_moved:
                 retakes = retakes._replace(debt=retakes.debt + _DEBT_OF_FLOAT32)
             # What no scale cures in the very first batch is likely to be in every batch.
-            if retakes.debt > _MOST_DEBT or (step == 0 and not has_moved):
+            if retakes.debt > _MOST_DEBT or (is_first and not has_moved):
                 self._changes, attempts = self._changes + 1, 0
                 is_last = self._changes > _MOST_CHANGES
                 state[-1] = np.maximum(state[-1], remedies.max() if is_last else remedies)

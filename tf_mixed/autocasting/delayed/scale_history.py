@@ -44,8 +44,8 @@ class ScaleHistory:
         return history
 
     def observe(
-        self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
-    ) -> tuple[Sequence[tf.Tensor], StepObservation] | None:
+        self, gradients: Sequence[Any], variables: Sequence[Any]
+    ) -> tuple[Sequence[Any], StepObservation] | None:
         return tracker.close(gradients, variables) if (tracker := tracking.current()) else None
 
     def update(self, observation: StepObservation) -> tf.Tensor:

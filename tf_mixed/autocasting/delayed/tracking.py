@@ -33,6 +33,7 @@ from tf_mixed.graph import axes as labelling
 from tf_mixed.graph import self_scaled, walk
 from tf_mixed.graph.axes import Axes
 from tf_mixed.graph.call import Call
+from tf_mixed.optimizers.gradients import values_of, with_values
 from tf_mixed.optimizers.saving import MAX_PRODUCTS
 
 # The largest slice of an operand gets a norm of one to two times its target. The targets of a
@@ -273,8 +274,8 @@ class ScaleTracker:
             return tf.ensure_shape(tf.reshape(wide, tf.shape(tensor)), tensor.shape)
 
     def close(
-        self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]
-    ) -> tuple[Sequence[tf.Tensor], StepObservation]:
+        self, gradients: Sequence[Any], variables: Sequence[Any]
+    ) -> tuple[Sequence[Any], StepObservation]:
         """Judges the products that these gradients need. Any later product is measured.
 
         It also returns the gradients to apply, in which a bias has a cheaper one.
@@ -283,7 +284,9 @@ class ScaleTracker:
         if self.updates > 1 or not self._entries:
             return gradients, StepObservation.blank().with_doubts(self._doubts)
         # A tape also differentiates frozen layers. Their norms would keep those products alive.
-        needed = walk.ancestors((g.op for g in gradients), set(self.graph.get_operations()))
+        needed = walk.ancestors(
+            (values_of(g).op for g in gradients), set(self.graph.get_operations())
+        )
         entries = [e for e in self._entries if not e.is_backward or e.result.op in needed]
         self._unjudged = [e for e in self._entries if e.is_backward and e.result.op not in needed]
         operands = list({o.slot: o for entry in entries for o in entry.pair}.values())
@@ -325,16 +328,16 @@ class ScaleTracker:
         pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if v.name != "bias"]
         other, results = self._smallest_other_gradient(pairs), Results([*peaks.values()], pairs)
         observation = operand_scales.observe(measured, list(position), products, other, results)
-        return [reuse.bias_gradient(g, self.copy_of) for g in gradients], observation.with_doubts(
-            self._doubts
-        )
+        return [
+            with_values(g, reuse.bias_gradient(values_of(g), self.copy_of)) for g in gradients
+        ], observation.with_doubts(self._doubts)
 
-    def _smallest_other_gradient(self, pairs: Sequence[tuple[tf.Tensor, Any]]) -> tf.Tensor | float:
+    def _smallest_other_gradient(self, pairs: Sequence[tuple[Any, Any]]) -> tf.Tensor | float:
         """Of a matrix that no tracked product reads."""
         read = {h.ref() for o in self._operands.values() for h in slices.variables_in(o.wide) or ()}
         handles = {id(outer) for outer, inner in self.graph.captures if inner.ref() in read}
         others = [
-            gradient
+            values_of(gradient)
             for gradient, variable in pairs
             if len(variable.shape) > 1 and id(floats.backend_value(variable).handle) not in handles
         ]

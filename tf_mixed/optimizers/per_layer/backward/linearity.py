@@ -13,7 +13,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_mixed.compat import tf_graphs
-from tf_mixed.graph import op_types, self_scaled, walk
+from tf_mixed.graph import op_types, walk
 from tf_mixed.graph.op_types import with_value
 
 
@@ -118,5 +118,4 @@ def _keeps_digits(op: tf.Operation, positions: Sequence[int]) -> bool:
 
 
 def _outputs(op: tf.Operation, kind: Kind) -> list[Kind]:
-    holds_bits = self_scaled.AS_BITS in op.name
-    return [kind if holds_bits or _can_hold_gradient(t) else Kind.PLAIN for t in op.outputs]
+    return [kind if _can_hold_gradient(t) else Kind.PLAIN for t in op.outputs]
