@@ -69,15 +69,18 @@ lint: .venv/test
 bench: .venv/bench horovod
 	$(BIN)/python -m benchmarks
 
-COUNTED ?= convnet transformer frozen residual gated lora generate resnet50
+COUNTED ?= convnet transformer frozen residual bottleneck gated lora generate resnet50
 METHODS ?= float32 stock per-layer autocast
 STORED ?= float16 autocast-float16 autocast-bfloat16 autocast-int8 autocast-int4
 PLAIN ?= residual transformer
+PREDICTED ?= residual transformer
 counts: .venv/demo .venv-cuda/installed
 	rm -rf build/counts
 	$(if $(COUNTED),$(BIN)/python -m benchmarks.counts.export build/counts --gpu --models $(COUNTED) \
 		--methods $(METHODS) $(STORED))
 	$(if $(PLAIN),$(BIN)/python -m benchmarks.counts.plain_graphs build/counts --models $(PLAIN))
+	$(if $(PREDICTED),$(BIN)/python -m benchmarks.counts.export build/counts --gpu --predict \
+		--models $(PREDICTED) --methods float32 stock autocast autocast+measuring)
 	.venv-cuda/bin/python -m benchmarks.counts build/counts/*
 
 evidence: course

@@ -150,7 +150,7 @@ def main(arguments: list[str] | None = None) -> None:
     if is_stock:
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
     else:
-        optimizer = tf_mixed.AdaptiveLossScaleOptimizer(optimizer)  # ours: skips a bad step
+        optimizer = tf_mixed.AdaptiveLossScaleOptimizer(optimizer)  # ours: saves the scales
     scoring, callbacks = [], [keras.callbacks.LearningRateScheduler(lambda e: 3e-3 * 0.93**e)]
     if rank == 0:  # after a resume, any other ranks get its epoch and its weights
         how = {"double_checkpoint": True, "delete_checkpoint": False}

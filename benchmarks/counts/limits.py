@@ -30,6 +30,13 @@ MORE_BYTES_ON_OTHER_CARDS = 0.05  # over stock. Float32's bytes are a limit on e
 LIMITS = (
     Limit("transformer", "autocast", "stock", 1.00, 1.20, 0.75),
     Limit("transformer", "autocast+measuring", "stock", 1.32),
+    *(
+        Limit(model, method, "stock", most, 1.20)
+        for model, most in (("gated", 1.00), ("bottleneck", 1.15), ("residual", 1.15))
+        for method in ("autocast", "autocast-wrapped")
+    ),
+    Limit("residual-predict", "autocast", "float32", 1.00),
+    Limit("transformer-predict", "autocast", "float32", 1.00),
     Limit("resnet50", "autocast", "stock", 1.15, 1.20, 1.15),
     Limit("frozen", "autocast", "stock", 1.10, 1.50, 1.01),
     Limit("convnet", "autocast", "stock", 0.75, 1.30, 0.83),

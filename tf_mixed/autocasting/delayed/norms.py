@@ -119,8 +119,3 @@ def count(tensor: tf.Tensor, axes: Sequence[int]) -> tf.Tensor | float:
 
 def entry(vector: tf.Tensor, index: int) -> tf.Tensor:
     return tf.reshape(tf.slice(vector, [index], [1]), [])
-
-
-def peaks(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """As the finite check finds them, so that XLA does it once. That of an empty tensor is 0."""
-    return tf.unstack(tf.maximum(floats.peaks(tensors), 0.0)) if tensors else []

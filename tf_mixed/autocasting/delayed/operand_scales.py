@@ -91,6 +91,11 @@ class StepObservation(NamedTuple):
         return self._replace(is_unsound=tf.maximum(self.is_unsound, remedies))
 
 
+def place_of(slot: tuple[int, int]) -> int:
+    """Where the divisor of an operand with this role and product lies, once they are flat."""
+    return slot[0] * MAX_PRODUCTS + slot[1]
+
+
 def with_stored_weights(
     operands: Operands, data: Sequence[int], results: Sequence[tf.Tensor], terms: tf.Tensor
 ) -> tuple[Operands, tf.Tensor]:
@@ -171,7 +176,7 @@ def observe(
     scaled = Operands(*(field[: len(slots)] for field in operands))
     norms = tf.concat([scaled.largest, peak / _PEAK_OVER_NORM], 0)
     units = tf.concat([scaled.inverse_scale / scaled.target, a.inverse_scale / a.target], 0)
-    places = [role * MAX_PRODUCTS + number for role, number in slots]
+    places = list(map(place_of, slots))
     places += [places[product.first] for product in products]
     divisors = _maxima(norms * units, places, len(ROLES) * MAX_PRODUCTS)
     remedies = tf.where(is_sound, 0.0, tf.where(is_backward, ITS_GRADIENT, ALL_OF_IT))
