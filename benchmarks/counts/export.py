@@ -34,10 +34,15 @@ METHODS = (
     *(f"dynamic+{form}" for form in ("loop", "conditional", "selection")),
     "dynamic+OverflowGuard",
     "autocast+measuring",
-    "autocast+gradients",
+    "autocast+measured",
+    "autocast+anew",
 )
-# The first is a step that cannot be retaken. In the second, every gradient has kept failing.
-_MEASURED = {"measuring": AS_IN_ANY_LOOP, "gradients": Measured(anew=AS_IN_ANY_LOOP.forward)}
+# The first is a step that cannot be retaken. In the others, every product has kept failing.
+_MEASURED = {
+    "measuring": AS_IN_ANY_LOOP,
+    "measured": Measured(AS_IN_ANY_LOOP.numbers),
+    "anew": Measured(AS_IN_ANY_LOOP.numbers, AS_IN_ANY_LOOP.numbers),
+}
 _LARGE_MODELS = ("lora", "generate")  # these also take the methods in `workloads.STORED`
 _LARGEST_STORED = 1000
 

@@ -11,7 +11,7 @@ Format 1 is one flat store:
 Format 2 also has the scales' history of `autocast`'s delayed scaling:
 
     own.operand_levels   a row of divisors for each role of an operand, and a row that is 1 for each
-                         product that is measured for good, or 0.5 if only its gradient is
+                         product that is measured for good, or 2 if its gradient also narrows anew
     own.retake_history   the retaken steps, their debt, and the latest of them
 
 A state without those is written as format 1.

@@ -53,6 +53,7 @@ def test_a_copy_is_the_nearest_float16_or_else_the_smallest(values, exponent, af
 def judged_product():
     layer = tf_mixed.autocast(layers.Dense(16, use_bias=False))
     layer.build((8, 16))
+    inputs = tf.Variable(tf.zeros((8, 16)))
 
     @tf.function(jit_compile=True, autograph=False)
     def step(x, upstream, divisors):
@@ -61,7 +62,7 @@ def judged_product():
                 tape.watch(x)
                 y = layer(x)
             gradients = tape.gradient(y, [x, layer.kernel], upstream)
-            return [y, *gradients], tracker.close(gradients, [layer.kernel] * 2)[1]
+            return [y, *gradients], tracker.close(gradients, [inputs, layer.kernel])[1]
 
     return layer.kernel, step
 

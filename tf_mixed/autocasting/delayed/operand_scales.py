@@ -41,8 +41,10 @@ _SMALLEST_FORWARD, _SMALLEST_BACKWARD = 2.0**-15, 2.0**-18
 _SMALLEST_LATER = 2.0**-20  # 2%, and only for what indeed rests on such entries alone
 _FEW_TERMS = 2.0**4  # their root. More entries at float16's smallest add up to a larger error.
 _RECENT = 16  # products, which is a transformer's block
-# What is to be measured of an unsound product. The values are part of the saved format.
-ITS_GRADIENT, ALL_OF_IT = 0.5, 1.0
+# What cures an unsound product that keeps failing. The last two are part of the saved format.
+MEASURE_ALL = 0.5  # rows that lie far apart do so in every product, sooner or later
+MEASURE = 1.0
+MEASURE_ANEW = 2.0  # also, its gradient narrows its own operands, and in doubt runs in float32
 
 
 class Operands(NamedTuple):
@@ -70,6 +72,7 @@ class ObservedProduct(NamedTuple):
     # its result's peak is measured.
     has_peak: bool = False
     is_weight_gradient: bool = False
+    has_taps: bool = False
     needs_every_slice: bool = True  # False for a gradient that only the update will read
 
 
@@ -77,7 +80,7 @@ class StepObservation(NamedTuple):
     """Replicas combine it by its maximum."""
 
     divisors: tf.Tensor  # by role and product. 0 for an operand that was all zeros or not finite.
-    is_unsound: tf.Tensor  # by product: 0, `ITS_GRADIENT` or `ALL_OF_IT`
+    is_unsound: tf.Tensor  # by product: 0, or else its cure
 
     @classmethod
     def blank(cls) -> StepObservation:
@@ -87,8 +90,8 @@ class StepObservation(NamedTuple):
         """Takes whether some measured products, by their numbers, have lost digits."""
         if not doubts:
             return self
-        remedies = _maxima(tf.where([*doubts.values()], ALL_OF_IT, 0.0), [*doubts], MAX_PRODUCTS)
-        return self._replace(is_unsound=tf.maximum(self.is_unsound, remedies))
+        cures = _maxima(tf.where([*doubts.values()], MEASURE_ANEW, 0.0), [*doubts], MAX_PRODUCTS)
+        return self._replace(is_unsound=tf.maximum(self.is_unsound, cures))
 
 
 def place_of(slot: tuple[int, int]) -> int:
@@ -153,7 +156,7 @@ def observe(
     forward = _is_near_target(a) & _is_near_target(b)
     forward &= tf.minimum(rms_a * gain, rms_b) >= _SMALLEST_FORWARD
     finest = tf.minimum(a.finest * tf.minimum(b.finest * root_terms, 1.0), b.finest)
-    forward &= finest >= SMALLEST_VECTOR
+    has_lost_vectors = fits & forward & (finest < SMALLEST_VECTOR)
 
     # The true size of each gradient, and what its weight gradient shows of it if that is less.
     size = a.total * tf.math.rsqrt(a.size) * a.inverse_scale
@@ -163,15 +166,18 @@ def observe(
     later = tf.where([p.needs_every_slice for p in products], 0.0, later)
     is_backward = [product.is_backward for product in products]
     has_lost_rows = is_backward & (a.finest * gain < _SMALLEST_BACKWARD)
-    # The ratios to a weight gradient's peak below which a row or a column of it may be rounding.
+    # The ratios to the usual row or column of a weight's gradient below which one may be rounding.
     rms = a.total * tf.math.rsqrt(a.size) * gain
     ratio = tf.math.divide_no_nan(_SMALLEST_LATER, rms)
     of_columns = ratio * tf.maximum(root_terms / _FEW_TERMS, 1.0)
     of_columns = tf.where([p.is_weight_gradient for p in products], of_columns, 0.0)
-    backward = ~results.doubts(of_columns, tf.where(has_lost_rows, ratio, 0.0))
-    backward &= ~has_lost_rows | (later * gain >= _SMALLEST_LATER)
+    by_column, by_row = results.doubts(of_columns, tf.where(has_lost_rows, ratio, 0.0))
+    by_row |= has_lost_rows & (later * gain < _SMALLEST_LATER)
+    # Measuring gives each row a scale, but not each column, nor each position of a convolution.
+    needs_anew = by_column | (by_row & [p.has_taps and results.has_embedding for p in products])
+    cures = tf.where(by_row, MEASURE_ALL, tf.where(fits & (is_backward | forward), 0.0, MEASURE))
+    cures = tf.where(tf.where(is_backward, needs_anew, has_lost_vectors), MEASURE_ANEW, cures)
 
-    is_sound = fits & tf.where(is_backward, backward, forward)
     # A gradient's divisor also keeps its weight gradient in range.
     scaled = Operands(*(field[: len(slots)] for field in operands))
     norms = tf.concat([scaled.largest, peak / _PEAK_OVER_NORM], 0)
@@ -179,8 +185,7 @@ def observe(
     places = list(map(place_of, slots))
     places += [places[product.first] for product in products]
     divisors = _maxima(norms * units, places, len(ROLES) * MAX_PRODUCTS)
-    remedies = tf.where(is_sound, 0.0, tf.where(is_backward, ITS_GRADIENT, ALL_OF_IT))
-    is_unsound = _maxima(remedies, [p.number for p in products], MAX_PRODUCTS)
+    is_unsound = _maxima(cures, [p.number for p in products], MAX_PRODUCTS)
     return StepObservation(tf.reshape(divisors, [len(ROLES), -1]), is_unsound)
 
 

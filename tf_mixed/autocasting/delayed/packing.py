@@ -23,6 +23,7 @@ class Packed:
         largest: Its maximum.
         least: Its least positive entry, or inf.
         total: Its sum.
+        sizes: The number of its entries, and at least 1.
     """
 
     def __init__(self, tensors: Sequence[tf.Tensor]) -> None:
@@ -31,6 +32,7 @@ class Packed:
         by_length = ([i for i, x in enumerate(kinds) if x == kind] for kind in sorted(set(kinds)))
         self._groups = [chunk for members in by_length for chunk in chunks(members)]
         self._tables = [_padded_stack([vectors[i] for i in group]) for group in self._groups]
+        self.sizes = tf.maximum(tf.cast([tf.size(vector) for vector in vectors], tf.float32), 1.0)
         self.largest = self._in_order([tf.reduce_max(table, 1) for table in self._tables])
         self.total = self._in_order([tf.reduce_sum(table, 1) for table in self._tables])
         positive = (tf.where(table > 0, table, math.inf) for table in self._tables)

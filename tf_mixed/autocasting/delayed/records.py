@@ -86,6 +86,8 @@ def observe(
             is_backward=record.is_backward,
             has_peak=not record.is_bounded or id(record) in seconds,
             is_weight_gradient=record.column_axes is not None,
+            has_taps=record.pair[0].narrow.feature_axis is not None
+            and bool(record.pair[0].narrow.taps),
             needs_every_slice=record.forward_products < forward_products,
         )
         for record in records

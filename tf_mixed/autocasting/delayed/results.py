@@ -1,6 +1,6 @@
 """What the results of a backward pass show of its rounding: their peaks, rows and columns.
 
-A row or a column of a weight's gradient is *doubtful* if it lies so far below that gradient's peak
+A row or a column of a weight's gradient is *doubtful* if it lies so far below the usual one
 that it may consist of rounding. A doubtful one makes the step unsound if
 
     it is a row of an embedding,
@@ -33,6 +33,7 @@ class Results:
 
     Attributes:
         peaks: The largest true magnitude in each product's result, or inf.
+        has_embedding: Whether any gradient is sparse.
     """
 
     def __init__(self, of_products: Sequence[tf.Tensor], pairs: Sequence[tuple[Any, Any]]) -> None:
@@ -41,23 +42,26 @@ class Results:
         self._count, self._packed = len(of_products), Packed([*of_products, *rows])
         self._is_sparse = [False] * (self._count + 1)
         self._is_sparse += [isinstance(gradient, tf.IndexedSlices) for gradient, _ in pairs]
+        self.has_embedding = any(self._is_sparse)
         self.peaks = self._packed.largest[: self._count]
 
-    def doubts(self, of_columns: tf.Tensor, of_rows: tf.Tensor) -> tf.Tensor:
-        """For each product, whether a column or a row that counts is doubtful.
+    def doubts(self, of_columns: tf.Tensor, of_rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """For each product, whether a column that counts is doubtful, and whether a row is.
 
-        The arguments have the ratio to a peak below which the product puts one in doubt.
+        Each argument has the ratio to the usual one below which the product puts one in doubt.
         """
         largest, least, count = self._packed.largest, self._packed.least, self._count
         others = tf.fill([len(self._is_sparse) - count], tf.reduce_max(of_rows))
         # A gradient that is not finite is skipped, or else has overflowed, which shows in its peak.
-        peaks = tf.where(largest < math.inf, largest, 0.0)
-        bounds = tf.minimum(tf.concat([of_columns, others], 0), 1.0) * peaks
+        mean = self._packed.total / self._packed.sizes
+        # This bounds their root mean square, without a square that could leave the range.
+        usual = tf.where(mean < math.inf, tf.sqrt(largest) * tf.sqrt(mean), 0.0)
+        bounds = tf.minimum(tf.concat([of_columns, others], 0), 1.0) * usual
         counts = self._is_sparse | (bounds >= _SIGNIFICANT)
         counts |= self._packed.share_below(bounds) >= _MANY
         is_doubtful = counts & (least < bounds)
-        lowest = tf.reduce_min(tf.where(is_doubtful, least / peaks, 1.0)[count:])
-        return is_doubtful[:count] | (of_rows > lowest)
+        lowest = tf.reduce_min(tf.where(is_doubtful, least / usual, 1.0)[count:])
+        return is_doubtful[:count], of_rows > lowest
 
 
 def _row_peaks(gradient: Any, shape: tuple[int, ...]) -> tf.Tensor:

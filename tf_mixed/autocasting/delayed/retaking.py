@@ -5,8 +5,8 @@ Such a step was refused by the optimizer and rolled back, on all replicas. It is
     while the scales are still moving    by the same program, at the scales that it has just found
     after that                           by the user's float32 program, which cannot fail
 
-If that keeps happening, the products that failed are measured for good, or just their gradients.
-Each such change compiles the step anew, so after a few of them all products are measured.
+If that keeps happening, the products that failed are measured for good. Each such change compiles
+the step anew, so the third has all products measured.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ import tensorflow as tf
 
 from tf_mixed.autocasting import marking
 from tf_mixed.autocasting.delayed import operand_scales
+from tf_mixed.autocasting.delayed.operand_scales import MEASURE, MEASURE_ALL
 from tf_mixed.autocasting.delayed.scale_history import Retakes, ScaleHistory
 from tf_mixed.autocasting.delayed.tracking import AS_IN_ANY_LOOP, Measured, ScaleTracker
 from tf_mixed.compare import modes
@@ -36,7 +37,7 @@ _SMALLEST_MOVE = 4.0  # of a divisor, for which the same program gets another at
 # One step in a hundred may be retaken, and eight more in a burst. One that no scale cures counts
 # five times, since the next batch is likely to be of its kind.
 _DEBT_PER_RETAKE, _DEBT_OF_FLOAT32, _MOST_DEBT = 100, 400, 800
-_MOST_CHANGES = 4
+_MOST_CHANGES = 2
 _FLOAT32 = None  # in place of the products that a program measures
 
 
@@ -82,20 +83,22 @@ class Retaker:
         start, retakes, self._changes = group.value_of_first(known) if group else known
         state, attempts, is_first = start, 1, (start[:-1] == 1).all()
         while report[-1].any():
-            remedies, state = report[-1], state.copy()
+            cures, state = report[-1], state.copy()
             before, seen = state[:-1].copy(), report[:-1]
             state[:-1] = operand_scales.divisors_for_retake(before, seen)
             moves = np.abs(np.log(state[:-1] / before))[seen > 0]
-            has_moved = attempts < _MOST_ATTEMPTS and (moves > np.log(_SMALLEST_MOVE)).any()
-            if not has_moved:
+            goes_on = attempts < _MOST_ATTEMPTS and (moves > np.log(_SMALLEST_MOVE)).any()
+            if not goes_on:
                 retakes = retakes._replace(debt=retakes.debt + _DEBT_OF_FLOAT32)
             # What no scale cures in the very first batch is likely to be in every batch.
-            if retakes.debt > _MOST_DEBT or (is_first and not has_moved):
+            if retakes.debt > _MOST_DEBT or (is_first and not goes_on):
                 self._changes, attempts = self._changes + 1, 0
-                is_last = self._changes > _MOST_CHANGES
-                state[-1] = np.maximum(state[-1], remedies.max() if is_last else remedies)
+                is_for_all = self._changes > _MOST_CHANGES or MEASURE_ALL in cures
+                state[-1] = np.maximum(state[-1], np.maximum(cures, MEASURE * is_for_all))
                 retakes = retakes._replace(debt=0)
-            elif not has_moved:  # the batch is an outlier, so forget it
+                # Only a verdict could tell whether measuring serves rows so far apart.
+                goes_on = MEASURE_ALL not in cures
+            if not goes_on:  # the batch may be an outlier, so forget its scales
                 history.divisors.assign(np.concatenate([start[:-1], state[-1:]]))
                 yield self._program(_FLOAT32)
                 break

@@ -26,7 +26,7 @@ class ScaleHistory:
     """An optimizer's `Judge`. All replicas hold the same values.
 
     Attributes:
-        divisors: A row for each role, and one that says what of each product is measured for good.
+        divisors: A row for each role, and one with the cure that each product has got for good.
         retakes: The fields of `Retakes`.
         report: The last attempt's observation, with its verdicts in the last row. It is not saved.
     """

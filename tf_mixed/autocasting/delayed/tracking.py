@@ -17,10 +17,10 @@ import tensorflow as tf
 from tf_mixed import floats
 from tf_mixed.autocasting.delayed import norms, operand_scales, records, reuse
 from tf_mixed.autocasting.delayed.operand_scales import (
-    ALL_OF_IT,
     FIRST,
     GRADIENT,
-    ITS_GRADIENT,
+    MEASURE,
+    MEASURE_ANEW,
     StepObservation,
 )
 from tf_mixed.autocasting.delayed.records import OperandRecord, ProductRecord
@@ -49,16 +49,17 @@ class _Forward(NamedTuple):
 class Measured(NamedTuple):
     """The numbers of the products that do not run at delayed scales."""
 
-    forward: frozenset[int] = frozenset()
-    anew: frozenset[int] = frozenset()  # their gradient narrows its own operands
+    numbers: frozenset[int] = frozenset()
+    anew: frozenset[int] = frozenset()  # those of them whose gradient narrows its own operands
+    can_refuse: bool = True  # False for a step that cannot be retaken
 
     @classmethod
-    def of(cls, remedies: np.ndarray) -> Measured:
-        chosen = (remedies >= least for least in (ALL_OF_IT, ITS_GRADIENT))
-        return cls(*(frozenset(np.flatnonzero(mask).tolist()) for mask in chosen))
+    def of(cls, cures: np.ndarray) -> Measured:
+        numbers, anew = (np.flatnonzero(cures >= x).tolist() for x in (MEASURE, MEASURE_ANEW))
+        return cls(frozenset(numbers), frozenset(anew))
 
 
-AS_IN_ANY_LOOP = Measured(frozenset(range(MAX_PRODUCTS)))
+AS_IN_ANY_LOOP = Measured(frozenset(range(MAX_PRODUCTS)), can_refuse=False)
 
 
 def current() -> ScaleTracker | None:
@@ -105,7 +106,8 @@ class ScaleTracker:
         return number in self.measured.anew
 
     def takes_doubt(self, number: int, doubt: tf.Tensor) -> bool:
-        if not self._declines(number):
+        is_late = self.updates or number >= MAX_PRODUCTS
+        if self.measured.can_refuse and not (is_late or self.narrows_anew(number)):
             self._doubts[number] = doubt
         return number in self._doubts
 
@@ -136,7 +138,7 @@ class ScaleTracker:
     def backward(
         self, number: int, call: Call, axes: Axes, upstream: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor] | None:
-        if self.updates or number not in self._forward or self.narrows_anew(number):
+        if self.updates or number not in self._forward:
             return None
         record, originals, result = self._forward[number]
         index = int(call.operands[1] is upstream)
@@ -168,8 +170,7 @@ class ScaleTracker:
     ) -> tf.Tensor | None:
         """The weight has no scale, and only the product reads it. So the result is judged."""
         data, weight = call.operands
-        is_declined = is_gradient and (self.narrows_anew(number) or self._has_other(number, data))
-        if is_declined or self._declines(number):
+        if self._declines(number) or (is_gradient and self._has_other(number, data)):
             return None
         slot = (GRADIENT if is_gradient else FIRST, number)
         sliced = norms.Sliced(data, axes.kept(0))
@@ -184,7 +185,7 @@ class ScaleTracker:
         return result
 
     def _declines(self, number: int) -> bool:
-        is_measured = number >= MAX_PRODUCTS or number in self.measured.forward
+        is_measured = number >= MAX_PRODUCTS or number in self.measured.numbers
         return bool(self.updates) or is_measured or not clusters.will_be_fused()
 
     def _has_other(self, number: int, upstream: tf.Tensor) -> bool:
