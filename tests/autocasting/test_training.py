@@ -132,7 +132,8 @@ def test_nor_does_it_in_a_loop_of_one_s_own(mode):
         def step():
             with tf.GradientTape() as tape:
                 loss = optimizer.scale_loss(tf.reduce_mean((model(X) - Y) ** 2))
-            optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+            by_hand = [g / optimizer.dynamic_scale for g in tape.gradient(loss, model.weights)]
+            optimizer.apply_unscaled(by_hand, model.weights)
 
         for _ in range(2):
             tools.in_mode(mode, step)()
@@ -153,7 +154,7 @@ def test_an_eager_loop_gets_its_scale_back_once_it_has_met_a_mixed_layer():
             scaled = optimizer.scale_loss(loss)
         optimizer.apply(tape.gradient(scaled, first.weights), first.weights)
         scales.append(float(scaled / loss))
-    assert scales == [1, 64]
+    assert scales == [1, 64] and optimizer.skipped_steps.numpy() == 1
 
 
 @pytest.mark.parametrize("wrap", [bare, *marks.full([tools.Adaptive])])

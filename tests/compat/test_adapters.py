@@ -659,3 +659,14 @@ def test_batch_normalization_asks_for_its_moments(monkeypatch):
     monkeypatch.delattr(layers.BatchNormalization, "_moments")
     with pytest.raises(RuntimeError, match="Upgrade tf-mixed"):
         kind()
+
+
+def test_the_optimizers_of_the_models_inside():
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            return {}
+
+    (inner := keras.Sequential([keras.layers.Dense(1)])).compile("sgd")
+    for kind, others in ((keras.Sequential, []), (Own, [inner.optimizer])):
+        (model := kind([inner])).compile("adam")
+        assert keras_models.optimizers_in_step(model) == [model.optimizer, *others]

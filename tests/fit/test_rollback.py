@@ -47,3 +47,19 @@ def test_a_frozen_int8_kernel_is_not_rewritten():
     written = [handle for handle, _ in effects.written_variables(graph, rollback.REFUSES_ITSELF)]
     names = [w.name for w in model.weights if any(w.handle is handle for handle in written)]
     assert names == ["moving_mean", "moving_variance"]
+
+
+def test_several_steps_with_a_none_and_state_and_logs_of_changing_shapes():
+    class Remembering(keras.Sequential):
+        def train_step(self, data):
+            self.latest.assign(data[0][:, 0])
+            return super().train_step(data) | {"each": data[0][:, 0]}
+
+    model = Remembering([keras.Input((16,)), layers.Dense(16)])
+    model.latest = tf.Variable([0.0], shape=[None], trainable=False)
+    optimizer = tools.Dynamic(keras.optimizers.SGD())
+    model.compile(optimizer, "mse", jit_compile=False, steps_per_execution=4)
+    x = np.concatenate([X[:6], X[6:] * np.nan])
+    batches = tf.data.Dataset.from_tensor_slices((x, Y)).batch(3).map(lambda x, y: (x, y, None))
+    model.fit(batches, verbose=0, shuffle=False)
+    tools.assert_same([model.latest.numpy()], [X[3:6, 0]])

@@ -28,6 +28,17 @@ class Unscaled(keras.Sequential):
         return {"loss": loss}
 
 
+class ByHand(keras.Sequential):
+    """Its step puts the optimizer's factor on the gradients itself."""
+
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self(data[0], training=True) - data[1]) ** 2)
+        factor, weights = self.optimizer.loss_scale_factor, self.trainable_weights
+        self.optimizer.apply([g * factor for g in tape.gradient(loss, weights)], weights)
+        return {"loss": loss}
+
+
 def new(kind=keras.Sequential):
     keras.utils.set_random_seed(0)
     parts = [layers.Dense(16, use_bias=False), layers.BatchNormalization(), layers.Dense(4)]
@@ -42,6 +53,7 @@ WAYS = {
     "xla": (keras.Sequential, sgd, {"jit_compile": True}),
     "eager": (keras.Sequential, lambda: sgd(loss_scale_factor=8.0), {"run_eagerly": True}),
     "own step": (Unscaled, sgd, {"jit_compile": False, "steps_per_execution": 3}),
+    "factor by hand": (ByHand, lambda: sgd(loss_scale_factor=8.0), {"run_eagerly": True}),
     "mirrored": (keras.Sequential, sgd, {}),
     "stock wrapper": (keras.Sequential, lambda: tools.Stock(sgd()), {}),
     "accumulating": (keras.Sequential, lambda: sgd(gradient_accumulation_steps=3), {}),
@@ -49,7 +61,7 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", [*list(WAYS)[:3], *marks.full(list(WAYS)[3:])])
+@pytest.mark.parametrize("way", [*list(WAYS)[:4], *marks.full(list(WAYS)[4:])])
 def test_a_batch_with_a_nan_changes_nothing(way, mirrored):
     def fitted(convert, x, y):
         kind, optimizer, how = WAYS[way]
@@ -110,3 +122,17 @@ def test_turning_autocast_off_gives_keras_its_own_step_back():
     assert tf_mixed.all_finite(model.weights)
     tf_mixed.autocast(model, dtype="float32").train_on_batch(BAD, Y)
     assert not tf_mixed.all_finite(model.weights)
+
+
+@pytest.mark.slow
+def test_a_step_that_calls_the_optimizer_of_a_model_inside():
+    class Outer(keras.Model):
+        def train_step(self, data):
+            return self.inner.train_step(data)
+
+    model = Outer()
+    model.inner = new(Unscaled)
+    model.inner.compile(sgd())
+    tf_mixed.autocast(model).compile(optimizer=None)
+    model.fit(BAD, Y, 8, shuffle=False, verbose=0)
+    assert model.inner.optimizer.iterations.numpy() == 3 and tf_mixed.all_finite(model.weights)

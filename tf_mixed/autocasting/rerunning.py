@@ -67,7 +67,9 @@ def attach(model: keras.Model, name: str) -> None:
     """Call it whenever the model has made its function of that name."""
     function = getattr(model, name)
     is_new = not isinstance(function, _Rerun) and hooks.guard_of(model, name) is None
-    is_plain = not (model.run_eagerly or model.distribute_strategy.num_replicas_in_sync > 1)
+    strategy = model.distribute_strategy
+    has_strategy = tf.distribute.has_strategy() or strategy is not tf.distribute.get_strategy()
+    is_plain = not (model.run_eagerly or has_strategy)
     convolves = any("kernel_size" in vars(layer) for layer in keras_layers.all_layers(model))
     if is_new and is_plain and convolves and marking.is_on(model, ["float16"]):
         setattr(model, name, _Rerun(function, model.steps_per_execution))

@@ -186,7 +186,7 @@ def optimizers_idle(model: keras.Model, apply: Callable[[Any, Any], None]) -> It
         "apply_gradients": apply_pairs,
     }
     with contextlib.ExitStack() as stack:
-        for own in keras_models.optimizers_of(model):
+        for own in keras_models.optimizers_in_step(model):
             for name, method in methods.items():
                 stack.enter_context(scopes.shadowed(own, name, functools.partial(method, own)))
         yield

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import keras
 from tensorflow.python.trackable import data_structures
 
+from tf_mixed.compat import keras_layers
+
 
 def compiled_with(model: keras.Layer, name: Literal["optimizer", "loss"]) -> Any:
     """Its optimizer or its loss, or None unless it is a compiled model."""
@@ -24,6 +26,13 @@ def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """`model.optimizer` and any others that the model holds, as a GAN does."""
     held = [compiled_with(model, "optimizer"), *vars(model).values()]
     found = (optimizer for value in held for optimizer in _optimizers_in(value, depth=2))
+    return list({id(optimizer): optimizer for optimizer in found}.values())
+
+
+def optimizers_in_step(model: keras.Model) -> list[keras.Optimizer]:
+    """Also those of the models inside, which a step of the user's may call."""
+    layers = keras_layers.all_layers(model) if has_own_step(model, "train_step") else [model]
+    found = (own for x in layers if isinstance(x, keras.Model) for own in optimizers_of(x))
     return list({id(optimizer): optimizer for optimizer in found}.values())
 
 

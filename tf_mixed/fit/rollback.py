@@ -47,7 +47,7 @@ class Snapshot:
         # Select rather than branch: a conditional would make the host wait for the device.
         def select() -> None:
             for variable, value in pairs:
-                variable.assign(tf.where(condition, value, variable))
+                variable.assign(_either(condition, value, tf.identity(variable)))
 
         is_on_one_device = len({variable.device for variable in variables}) == 1
         if tf.executing_eagerly():
@@ -57,6 +57,12 @@ class Snapshot:
             xla.run_compiled_if_possible(select)
         else:
             select()
+
+
+def _either(condition: tf.Tensor, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    if first.shape.is_fully_defined():
+        return tf.where(condition, first, second)
+    return tf.cond(condition, lambda: first, lambda: second)  # their shapes may differ
 
 
 def around(step: StepFunction, model: keras.Model, skips: Skips) -> StepFunction:

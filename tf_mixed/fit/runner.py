@@ -200,13 +200,21 @@ class Runner:
                 batch = iterator.get_next_as_optional()
                 return tf.cond(
                     batch.has_value(),
-                    lambda: (done + 1, step(value := batch.get_value()), value),
+                    lambda: (done + 1, step(value := batch.get_value()), _without_none(value)),
                     lambda: (count, logs, last),
                 )
 
-            start = (tf.constant(1), logs := step(first), first)
-            shapes = (*tf.nest.map_structure(tf.type_spec_from_value, (count, logs)), spec)
-            return tf.while_loop(goes_on, body, start, shapes, parallel_iterations=1)
+            start = (tf.constant(1), step(first), _without_none(first))
+            # The first batch knows more of its shape than the others, and so may its logs.
+            specs = tf.nest.map_structure(tf.type_spec_from_value, (count, step.structured_outputs))
+            shapes = (*specs, _without_none(spec, like=first))
+            done, logs, last = tf.while_loop(goes_on, body, start, shapes, parallel_iterations=1)
+            rest = iter(last)
+            return (
+                done,
+                logs,
+                tf.nest.map_structure(lambda x: x if x is None else next(rest), first),
+            )
 
         traced: Callable[..., Any] = tf.function(loop, autograph=False, reduce_retracing=True)
         return traced
@@ -233,6 +241,13 @@ class Runner:
             # A mean of no values is 0, which `ModelCheckpoint` would take for the best loss.
             logs = dict.fromkeys(logs, float("nan"))
         return {**logs, **self._client_logs(is_epoch_end=True)}
+
+
+def _without_none(structure: Any, like: Any = None) -> list[Any]:
+    """Its leaves, less those that are None in it or in `like`. A loop can carry no None."""
+    leaves = tf.nest.flatten(structure)
+    others = leaves if like is None else tf.nest.flatten(like)
+    return [leaf for leaf, other in zip(leaves, others, strict=True) if other is not None]
 
 
 def _traced_for(spec: Any, step: Any) -> Any:

@@ -16,6 +16,7 @@ _BOUNDED = frozenset({"Cos", "Erf", "Relu6", "Sigmoid", "Sin", "Softmax", "Tanh"
 _LARGE = 2.0**10  # a constant that may stand for padding
 _ROOTS = frozenset({"Pow", "Rsqrt", "Sqrt"})
 _BETWEEN = op_types.LAYOUT | {"AddV2", "Cast", "Maximum", "Mul", "Reciprocal", "Sub"}
+_MOMENTS = op_types.LAYOUT | {"Cast", "Mean", "Neg", "Pow", "Square", "SquaredDifference"}
 _ARE_RAW = weakref.WeakKeyDictionary[tf.Graph, dict[str, bool]]()  # by the name of an op
 
 
@@ -45,6 +46,7 @@ def is_raw(tensor: tf.Tensor) -> bool:
             pending += unknown
             continue
         is_origin = _is_source(op) or op.type in op_types.BLOCKS or op.type == "Exp"
+        is_origin |= op.type == "Cast" and op.inputs[0].dtype in (tf.int32, tf.int64)
         is_origin |= op.type == "Const" and bool(np.any(abs(_value_of(op)) > _LARGE))
         known[pending.pop().name] = is_origin or any(known[other.name] for other in earlier)
     return known[tensor.op.name]
@@ -72,12 +74,24 @@ def _is_source(op: tf.Operation) -> bool:
 
 
 def _normalizes(op: tf.Operation) -> bool:
-    """Whether it divides by a root mean square. A mean under a mask is traced as a sum."""
+    """Whether it divides a tensor by its own root mean square. One under a mask does not count."""
     if op.type not in ("Mul", "RealDiv"):
         return False
-    # The root may have been multiplied by a parameter, but by nothing else.
-    roots = (root for given in op.inputs for root in _nearby(given, _ROOTS, _with_parameter))
-    return any(_nearby(root.inputs[0], ["Mean"], lambda _: True) for root in roots)
+    for data, factor in (op.inputs, op.inputs[::-1]):
+        # The root may have been multiplied by a parameter, but by nothing else.
+        roots = _nearby(factor, _ROOTS, _with_parameter)
+        means = (mean for root in roots for mean in _nearby(root.inputs[0], ["Mean"], bool))
+        if any(_base_of(mean.inputs[0]) is _base_of(data) for mean in means):
+            return True
+    return False
+
+
+def _base_of(tensor: tf.Tensor) -> tf.Tensor:
+    """What it is a centred form, a square or a mean of."""
+    op = tensor.op
+    is_square = op.type == "Mul" and op.inputs[0] is op.inputs[1]
+    is_centred = op.type == "Sub" and bool(_nearby(op.inputs[1], ["Mean"], bool))
+    return _base_of(op.inputs[0]) if op.type in _MOMENTS or is_square or is_centred else tensor
 
 
 def _with_parameter(op: tf.Operation) -> bool:

@@ -131,7 +131,7 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
                 "`scale_loss`, inside the gradient tape."
             )
         self.build(variables)
-        for member in keras_optimizers.members(inner):
+        for member in () if self._step.keeps_inner_factor else keras_optimizers.members(inner):
             member.loss_scale_factor = None  # otherwise it would unscale a second time
         self._unscale_log.clear()
         self._step.take(inner, gradients, variables, are_scaled)
@@ -140,7 +140,9 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @property
     def dynamic_scale(self) -> keras.Variable:
-        """The scale that multiplies the loss. Under `autocast` none does, and this one rests."""
+        """The scale that multiplies the loss. Under `autocast` it is 1, and the saved one rests."""
+        if self._step.scaler.demand.is_waived:
+            return keras.Variable(1.0, trainable=False) if tf.executing_eagerly() else tf.ones([])
         return self._step.scaler.variables["dynamic_scale"]
 
     @property
@@ -317,7 +319,7 @@ def scale_history_of(optimizer: ScalingOptimizer) -> dict[str, keras.Variable]:
 @contextlib.contextmanager
 def variable_scope_of(optimizer: ScalingOptimizer) -> Iterator[None]:
     """For making variables that lie where the optimizer's do, at any time."""
-    scale = optimizer.dynamic_scale.value
+    scale = step_of(optimizer).scaler.variables["dynamic_scale"].value
     is_distributed = isinstance(scale, tf.distribute.DistributedValues)
     scope = scale.distribute_strategy.scope() if is_distributed else contextlib.nullcontext()
     with scope, tf.init_scope(), tf_traces.without_retracing():

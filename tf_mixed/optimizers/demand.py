@@ -38,6 +38,16 @@ class Demand:
         self.is_under_autocast = self._has_met_float16 = self._has_watched = False
         self._first_backward_pass = contextlib.ExitStack()
 
+    @property
+    def is_waived(self) -> bool:
+        """Whether a scale that was asked for is left off, for the sake of `autocast`."""
+        return self._is_presumed and not self.is_needed
+
+    @property
+    def was_misjudged(self) -> bool:
+        """Whether it was, and the backward pass then turned out to need it."""
+        return self.is_waived and self._has_met_float16
+
     def note_loss(self) -> None:
         """Call it as a loss is about to be scaled."""
         self.end_step()

@@ -100,7 +100,7 @@ class Scaler(abc.ABC):
 
     def allows(self, observation: Any) -> tf.Tensor | bool:
         """Whether finite gradients may be applied, given what all replicas have seen."""
-        return True
+        return not self.demand.was_misjudged
 
     def update(self, observation: Any, outcome: UpdateOutcome) -> None:
         """Moves the outer scale and the counters. A scaler with more to move calls this too."""

@@ -15,7 +15,11 @@ import tensorflow as tf
 from tf_mixed import scopes
 from tf_mixed.compat import keras_layers, keras_models, keras_optimizers, tf_traces
 from tf_mixed.fit import hooks
-from tf_mixed.optimizers.base import ScalingOptimizer, restore_after_skips, warning_of_stalls
+from tf_mixed.optimizers.base import (
+    restore_after_skips,
+    step_of,
+    warning_of_stalls,
+)
 from tf_mixed.optimizers.on_demand import OnDemandLossScaleOptimizer
 
 _STAND_IN = "_tf_mixed_stand_in"  # the attribute of an optimizer
@@ -29,17 +33,23 @@ class _StandIn:
         self._own, inner = own, keras_optimizers.innermost(own)
         with scopes.patched(inner, "loss_scale_factor", None):
             self.wrapper = OnDemandLossScaleOptimizer(inner)
+        step_of(self.wrapper).keeps_inner_factor = True
         hooks.extend(own, warning_of_stalls(self.wrapper))
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
-        members = keras_optimizers.members(self.wrapper.inner_optimizer)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(scopes.shadowed(self._own, "scale_loss", self.wrapper.scale_loss))
-            stack.enter_context(scopes.shadowed(self._own, "apply", self._apply))
-            for member in members:  # the wrapper would clear it for good
-                stack.enter_context(scopes.shadowed(member, "loss_scale_factor", None))
+        own = self._own
+        with (
+            scopes.shadowed(own, "scale_loss", self._scale_loss),
+            scopes.shadowed(own, "apply", self._apply),
+        ):
             yield
+
+    @tf.autograph.experimental.do_not_convert
+    def _scale_loss(self, loss: Any) -> Any:
+        """A bare optimizer keeps its own `loss_scale_factor`, and takes it off itself."""
+        inner = self.wrapper.inner_optimizer
+        return self.wrapper.scale_loss(type(inner).scale_loss(inner, loss))
 
     @tf.autograph.experimental.do_not_convert
     def _apply(self, grads: Sequence[Any], trainable_variables: Any = None, **others: Any) -> None:
@@ -61,10 +71,7 @@ class _OfModel:
     """Those of one train function, as `fit.runner.StandIns` describes them."""
 
     def __init__(self, model: keras.Model) -> None:
-        # Beside float16 layers, Keras's own wrapper has a scale to keep.
-        has_float16 = any(x.compute_dtype == "float16" for x in keras_layers.all_layers(model))
-        excluded = keras.optimizers.LossScaleOptimizer if has_float16 else ScalingOptimizer
-        plain = [own for own in keras_models.optimizers_of(model) if not isinstance(own, excluded)]
+        plain = _plain_optimizers(model)
         with tf.init_scope(), _scope_of(model):
             for own in plain:
                 if _STAND_IN not in vars(own):
@@ -79,6 +86,15 @@ class _OfModel:
             for member in self._members:
                 stack.enter_context(member.in_place())
             yield
+
+
+def _plain_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    layers, is_own = keras_layers.all_layers(model), keras_models.has_own_step(model, "train_step")
+    found = keras_models.optimizers_in_step(model)
+    # Keras's wrapper keeps its job beside float16 layers, or where a step may read its scale.
+    stock = keras.optimizers.LossScaleOptimizer
+    is_idle = not is_own and all(layer.compute_dtype != "float16" for layer in layers)
+    return [x for x in found if not isinstance(x, stock) or (is_idle and type(x) is stock)]
 
 
 def _scope_of(model: keras.Model) -> contextlib.AbstractContextManager[object]:

@@ -45,6 +45,7 @@ class Step:
             replicas of the current `tf.distribute` strategy, or runs alone.
         judge: None, unless a feature has given it one.
         scale_history: The variables that are saved for delayed scaling, once there are any.
+        keeps_inner_factor: Whether the inner optimizer's `loss_scale_factor` is on the loss too.
     """
 
     def __init__(self, scaler: Scaler) -> None:
@@ -52,6 +53,7 @@ class Step:
         self.group: Group | None = None
         self.judge: Judge | None = None
         self.scale_history: dict[str, keras.Variable] = {}
+        self.keeps_inner_factor = False
         # Holds `LAST_TAPE_GROUP` as the step's first `scale_loss` found it.
         self._tape_before_loss: list[Group | None] = []
 

@@ -95,9 +95,9 @@ def test_the_clean_batches_after_a_spike():
         assert error_of_step(pair, IDS, spiked(y, factor)) < 0.02
 
 
-def gated(experts):
+def gated(experts, count=2):
     def mix(self, x):
-        return ops.sum(experts(self, x) * np.float32([[1], [np.exp(-18)]]), axis=1)
+        return ops.sum(experts(self, x) * np.float32([[1]] * (count - 1) + [[np.exp(-18)]]), axis=1)
 
     return lambda **parts: [keras.Input((16,)), layers.Dense(16), Custom(mix, **parts)]
 
@@ -116,8 +116,8 @@ def steps(middle):
 
 KINDS = {
     "experts in one kernel": (
-        lambda: gated(lambda self, x: self.both(x))(
-            both=layers.EinsumDense("bd,deh->beh", (2, 16))
+        lambda: gated(lambda self, x: self.both(x), 32)(
+            both=layers.EinsumDense("bd,deh->beh", (32, 8))
         ),
         X,
         Y,

@@ -132,6 +132,10 @@ def test_inputs_near_float32_s_largest_number(mode):
     assert 0 < tools.worst_error(list(found), list(exact)) < 0.005
 
 
+def masked_norm(_, x):
+    return x / ops.sqrt(ops.mean(ops.where(x > -1e3, x, 0.0) ** 2, (1, 2), keepdims=True))
+
+
 def branches_in(function, *arguments):
     graph = tf.function(function).get_concrete_function(*arguments).graph
     return sum(op.type == "StatelessIf" for op in walk.nested_ops(graph.get_operations()))
@@ -145,6 +149,9 @@ def branches_in(function, *arguments):
         (layers.BatchNormalization, True, 0),
         (layers.LayerNormalization, False, 0),
         (layers.RMSNormalization, False, 0),
+        (lambda: Custom(masked_norm), False, 1),
+        (lambda: Custom(lambda _, x: ops.cast(ops.cast(x, "int32"), "float32")), False, 1),
+        (lambda: layers.GroupNormalization(2), False, 0),
         (lambda: layers.Activation("tanh"), False, 0),
         (lambda: Custom(lambda _, x: ops.where(x > 0, ops.tanh(x), -1e9)), False, 1),
         (lambda: Custom(lambda s, x: x + s.norm(x), norm=layers.LayerNormalization()), False, 1),
@@ -172,3 +179,10 @@ def test_a_batch_that_predict_takes_again_moves_the_state_once():
         return self.part(x)[:, :5]
 
     assert 0 < tools.worst_error(results(tf_mixed.autocast), results(lambda model: model)) < 0.005
+
+
+def test_predict_under_a_strategy_of_one_device():
+    x, exact = padded(X[:8]), masking("convolution")
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        found = tf_mixed.autocast(masking("convolution"), check=False).predict(x, verbose=0)
+    assert tools.worst_error([found], [exact(x)]) < 0.005

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 from collections.abc import Sequence
 from typing import final
@@ -12,6 +13,7 @@ import tensorflow as tf
 from tf_mixed.graph import walk
 
 _LENGTHS = (2**14, 2**18)  # they divide the tensors into kinds, each padded to one length
+_RUN = 4
 _MOST_INPUTS = 64  # XLA gives a kernel at most 96
 
 
@@ -47,6 +49,15 @@ class Packed:
             positive.append(tf.reduce_sum(tf.cast(table > 0, tf.float32), 1))
         return self._in_order(below) / tf.maximum(self._in_order(positive), 1.0)
 
+    def least_run(self) -> tf.Tensor:
+        """The least maximum of four positive entries that lie side by side, or inf."""
+        found = []
+        for group, table in zip(self._groups, self._tables, strict=True):
+            runs = tf.reshape(table, [len(group), -1, _RUN])
+            entries = tf.unstack(tf.where(runs > 0, runs, math.inf), axis=2)
+            found.append(tf.reduce_min(functools.reduce(tf.maximum, entries), 1))
+        return self._in_order(found)
+
     def _in_order(self, of_groups: Sequence[tf.Tensor]) -> tf.Tensor:
         order = [i for group in self._groups for i in group]
         return tf.gather(tf.concat(of_groups, 0), sorted(range(len(order)), key=order.__getitem__))
@@ -60,4 +71,5 @@ def _padded_stack(vectors: Sequence[tf.Tensor]) -> tf.Tensor:
     lengths = [tf.size(v) if v.shape[0] is None else v.shape[0] for v in vectors]
     is_static = all(isinstance(length, int) for length in lengths)
     width = max(1, *lengths) if is_static else tf.reduce_max([1, *lengths])
+    width += -width % _RUN
     return tf.stack([tf.pad(v, [[0, width - n]]) for v, n in zip(vectors, lengths, strict=True)])

@@ -4,7 +4,8 @@ A row or a column of a weight's gradient is *doubtful* if it lies so far below t
 that it may consist of rounding. A doubtful one makes the step unsound if
 
     it is a row of an embedding,
-    or one in sixteen of the same gradient is, as when an expert's gate is nearly shut,
+    or it is one of four columns side by side, as when an expert's gate is nearly shut,
+    or one in sixteen of the same gradient is,
     or the rounding is large enough for an optimizer such as Adam to follow it.
 
 That leaves out the few units of any ReLU network that only an easy example has reached.
@@ -59,6 +60,7 @@ class Results:
         bounds = tf.minimum(tf.concat([of_columns, others], 0), 1.0) * usual
         counts = self._is_sparse | (bounds >= _SIGNIFICANT)
         counts |= self._packed.share_below(bounds) >= _MANY
+        counts |= (self._packed.least_run() < bounds) & (tf.range(len(self._is_sparse)) < count)
         is_doubtful = counts & (least < bounds)
         lowest = tf.reduce_min(tf.where(is_doubtful, least / usual, 1.0)[count:])
         return is_doubtful[:count], of_rows > lowest

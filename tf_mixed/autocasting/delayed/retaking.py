@@ -38,19 +38,19 @@ _SMALLEST_MOVE = 4.0  # of a divisor, for which the same program gets another at
 # five times, since the next batch is likely to be of its kind.
 _DEBT_PER_RETAKE, _DEBT_OF_FLOAT32, _MOST_DEBT = 100, 400, 800
 _MOST_CHANGES = 2
-_FLOAT32 = None  # in place of the products that a program measures
+_FLOAT32 = AS_IN_ANY_LOOP._replace(is_float32=True)
 
 
 def step_with_tracker(
-    model: keras.Model, measured: Measured | None, trackers: list[ScaleTracker]
+    model: keras.Model, measured: Measured, trackers: list[ScaleTracker]
 ) -> Callable[[Any], Any]:
-    """`model.train_step` at delayed scales, or else in float32. Each trace adds to `trackers`."""
+    """`model.train_step` as `measured` has it. Each trace adds to `trackers`."""
     train_step, history = model.train_step, ScaleHistory.of(wrappers_of(model)[0])
-    mode = modes.suspended if measured is _FLOAT32 else contextlib.nullcontext
+    mode = modes.suspended if measured.is_float32 else contextlib.nullcontext
 
     # Do not add `do_not_convert`: AutoGraph reaches the user's step through this function.
     def with_tracker(data: Any) -> Any:
-        trackers.append(tracker := ScaleTracker(history.divisors, measured or AS_IN_ANY_LOOP))
+        trackers.append(tracker := ScaleTracker(history.divisors, measured))
         with tracker.applied(), mode():
             return train_step(data)
 
@@ -64,7 +64,7 @@ class Retaker:
     def __init__(self, model: keras.Model) -> None:
         self._model, self._optimizer = model, wrappers_of(model)[0]
         self._history = ScaleHistory.of(self._optimizer)
-        self._programs: dict[Measured | None, StepFunction] = {}
+        self._programs: dict[Measured, StepFunction] = {}
         self._changes = 0
 
     def was_refused(self) -> tf.Tensor:
@@ -93,6 +93,7 @@ class Retaker:
             # What no scale cures in the very first batch is likely to be in every batch.
             if retakes.debt > _MOST_DEBT or (is_first and not goes_on):
                 self._changes, attempts = self._changes + 1, 0
+                cures = np.minimum(cures, MEASURE) if goes_on else cures  # stale scales fail all
                 is_for_all = self._changes > _MOST_CHANGES or MEASURE_ALL in cures
                 state[-1] = np.maximum(state[-1], np.maximum(cures, MEASURE * is_for_all))
                 retakes = retakes._replace(debt=0)
@@ -108,12 +109,12 @@ class Retaker:
             report = history.report.numpy()
         history.retakes.assign(retakes)
 
-    def _program(self, measured: Measured | None) -> StepFunction:
+    def _program(self, measured: Measured) -> StepFunction:
         if measured not in self._programs:
             self._programs[measured] = self._new_program(measured)
         return self._programs[measured]
 
-    def _new_program(self, measured: Measured | None) -> StepFunction:
+    def _new_program(self, measured: Measured) -> StepFunction:
         trackers: list[ScaleTracker] = []
         model, history = self._model, self._history
         usual, measuring = (
@@ -130,7 +131,7 @@ class Retaker:
 
         def program(batch: Any) -> Any:
             traced, is_fit = trace(usual, batch)
-            if measured is _FLOAT32:
+            if measured.is_float32:
                 return traced()
             if not is_fit:
                 return trace(measuring, batch)[0]()
@@ -157,7 +158,7 @@ def _can_be_retaken(traced: Any, trackers: list[ScaleTracker], has_group: bool) 
 def attach(model: keras.Model) -> None:
     """Call it whenever the model has made its train function."""
     wrappers = wrappers_of(model)
-    if not len(wrappers) == len(keras_models.optimizers_of(model)) == 1 or model.run_eagerly:
+    if not len(wrappers) == len(keras_models.optimizers_in_step(model)) == 1 or model.run_eagerly:
         return
     # Within a window of several passes, the ranks do not talk, and so cannot agree on a retake.
     if (group := step_of(wrappers[0]).group) and group.passes > 1:

@@ -52,6 +52,7 @@ class Measured(NamedTuple):
     numbers: frozenset[int] = frozenset()
     anew: frozenset[int] = frozenset()  # those of them whose gradient narrows its own operands
     can_refuse: bool = True  # False for a step that cannot be retaken
+    is_float32: bool = False  # if so, no product is narrowed at all
 
     @classmethod
     def of(cls, cures: np.ndarray) -> Measured:

@@ -31,7 +31,7 @@ _COUNTER = contextvars.ContextVar[tf.Variable | None]("doubts", default=None)
 
 
 def where_raw(call: Call, chosen: Sequence[Slices]) -> list[Slices]:
-    """The same, but that only the vectors of raw operands will be judged."""
+    """`chosen`, without the feature axis of any operand that padding cannot reach."""
     return [
         how if how.feature_axis is None or origins.is_raw(x) else how._replace(feature_axis=None)
         for x, how in zip(call.operands, chosen, strict=True)

@@ -120,7 +120,7 @@ def multiply(
             elif isinstance(dtype, Switch):
                 product, result, narrowed = _switched(dtype, call, axes, reusable)
             elif dtype == tf.float16:
-                chosen = _slices_of(call, axes, reusable)
+                chosen = _slices_of(call, axes, reusable.number if number is None else number)
                 product, result, narrowed = _measured(call, axes, reusable, chosen, number)
             else:  # bfloat16 has float32's range
                 product = calls.run(call, [tf.cast(operand, dtype) for operand in call.operands])
@@ -186,10 +186,11 @@ def _at_delayed_scales(
     return None if number is None else delayed.forward(number, call, axes)
 
 
-def _slices_of(call: Call, axes: Axes, reusable: Reusable) -> list[Slices]:
-    """A gradient that delayed scaling has given up on is judged whatever its origin."""
-    chosen = slices.choose(call, axes)
-    return fallback.where_raw(call, chosen) if reusable.number is None else chosen
+def _slices_of(call: Call, axes: Axes, number: int | None) -> list[Slices]:
+    """A product that has kept losing digits in `fit` is judged whatever its operands' origin."""
+    chosen, scales = slices.choose(call, axes), delayed_scales.current()
+    has_failed = number is not None and scales and scales.narrows_anew(number)
+    return chosen if has_failed else fallback.where_raw(call, chosen)
 
 
 def _measured(
@@ -230,7 +231,7 @@ def _switched(
     product = calls.run(call)  # for its shape and attributes. It never runs.
     bare, chosen = (
         dataclasses.replace(Call.of(product.op), inputs=[]),
-        _slices_of(call, axes, reusable),
+        _slices_of(call, axes, None),
     )
     saved = [
         (index, Slices(list(x.scale_axes), x.log2_bound, x.feature_axis))

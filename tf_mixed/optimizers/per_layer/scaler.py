@@ -124,7 +124,7 @@ class PerLayerScaler(Scaler):
 
     def allows(self, observation: PerLayerObservation | LossObservation) -> tf.Tensor | bool:
         if isinstance(observation, LossObservation):
-            return True
+            return super().allows(observation)
         return ~self._verdict(observation.of_sites()).may_have_underflowed
 
     def update(
