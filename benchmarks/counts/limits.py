@@ -38,7 +38,7 @@ LIMITS = (
     Limit("residual-predict", "autocast", "float32", 1.00),
     Limit("transformer-predict", "autocast", "float32", 1.00),
     Limit("resnet50", "autocast", "stock", 1.15, 1.20, 1.15),
-    Limit("frozen", "autocast", "stock", 1.10, 1.50, 1.01),
+    Limit("frozen", "autocast", "stock", 1.10, 1.75, 1.03),
     Limit("convnet", "autocast", "stock", 0.75, 1.30, 0.83),
     Limit("lora", "autocast", "float32", 1.00),
     Limit("lora", "autocast", "stock", memory=1.12),

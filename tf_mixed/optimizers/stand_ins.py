@@ -15,11 +15,7 @@ import tensorflow as tf
 from tf_mixed import scopes
 from tf_mixed.compat import keras_layers, keras_models, keras_optimizers, tf_traces
 from tf_mixed.fit import hooks
-from tf_mixed.optimizers.base import (
-    restore_after_skips,
-    step_of,
-    warning_of_stalls,
-)
+from tf_mixed.optimizers.base import restore_after_skips, step_of, warning_of_stalls
 from tf_mixed.optimizers.on_demand import OnDemandLossScaleOptimizer
 
 _STAND_IN = "_tf_mixed_stand_in"  # the attribute of an optimizer
@@ -52,18 +48,17 @@ class _StandIn:
         return self.wrapper.scale_loss(type(inner).scale_loss(inner, loss))
 
     @tf.autograph.experimental.do_not_convert
-    def _apply(self, grads: Sequence[Any], trainable_variables: Any = None, **others: Any) -> None:
+    def _apply(self, grads: Sequence[Any], trainable_variables: Any = None, **others: Any) -> Any:
         own = self._own
         if others:  # a subclass's own arguments, which no wrapper could hand on
-            type(own).apply(own, grads, trainable_variables, **others)
-            return
+            return type(own).apply(own, grads, trainable_variables, **others)
         if trainable_variables is not None and len(grads) > 0 and not own.built:
             trainable_variables = list(trainable_variables)
             with keras.name_scope(own.name, caller=own):
                 if own is not self.wrapper.inner_optimizer:  # it has variables of its own to save
                     own.build(trainable_variables)
                 self.wrapper.build(trainable_variables)
-        self.wrapper.apply(grads, trainable_variables)
+        return self.wrapper.apply(grads, trainable_variables)
 
 
 @final
@@ -99,9 +94,8 @@ def _plain_optimizers(model: keras.Model) -> list[keras.Optimizer]:
 
 def _scope_of(model: keras.Model) -> contextlib.AbstractContextManager[object]:
     strategy = model.distribute_strategy
-    return (
-        contextlib.nullcontext() if strategy is tf.distribute.get_strategy() else strategy.scope()
-    )
+    is_current = strategy is tf.distribute.get_strategy()
+    return contextlib.nullcontext() if is_current else strategy.scope()
 
 
 def attach(model: keras.Model) -> None:

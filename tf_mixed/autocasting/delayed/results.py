@@ -1,7 +1,7 @@
 """What the results of a backward pass show of its rounding: their peaks, rows and columns.
 
-A row or a column of a weight's gradient is *doubtful* if it lies so far below the usual one
-that it may consist of rounding. A doubtful one makes the step unsound if
+A row or a column of a weight's gradient is *doubtful* if it lies so far below the usual one that
+it may consist of rounding. A doubtful one makes the step unsound if
 
     it is a row of an embedding,
     or it is one of four columns side by side, as when an expert's gate is nearly shut,
@@ -53,9 +53,9 @@ class Results:
         """
         largest, least, count = self._packed.largest, self._packed.least, self._count
         others = tf.fill([len(self._is_sparse) - count], tf.reduce_max(of_rows))
-        # A gradient that is not finite is skipped, or else has overflowed, which shows in its peak.
         mean = self._packed.total / self._packed.sizes
-        # This bounds their root mean square, without a square that could leave the range.
+        # This bounds their root mean square, without a square that could leave the range. A
+        # gradient that is not finite is skipped, or else has overflowed, which shows in its peak.
         usual = tf.where(mean < math.inf, tf.sqrt(largest) * tf.sqrt(mean), 0.0)
         bounds = tf.minimum(tf.concat([of_columns, others], 0), 1.0) * usual
         counts = self._is_sparse | (bounds >= _SIGNIFICANT)

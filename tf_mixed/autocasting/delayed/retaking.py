@@ -25,7 +25,7 @@ from tf_mixed.autocasting.delayed.operand_scales import MEASURE, MEASURE_ALL
 from tf_mixed.autocasting.delayed.scale_history import Retakes, ScaleHistory
 from tf_mixed.autocasting.delayed.tracking import AS_IN_ANY_LOOP, Measured, ScaleTracker
 from tf_mixed.compare import modes
-from tf_mixed.compat import keras_models
+from tf_mixed.compat import keras_layers, keras_models
 from tf_mixed.fit import hooks, rollback
 from tf_mixed.fit.rollback import StepFunction
 from tf_mixed.fit.runner import TrainFunction
@@ -95,6 +95,8 @@ class Retaker:
                 self._changes, attempts = self._changes + 1, 0
                 cures = np.minimum(cures, MEASURE) if goes_on else cures  # stale scales fail all
                 is_for_all = self._changes > _MOST_CHANGES or MEASURE_ALL in cures
+                # A pretrained language model soon has such rows too, so spare it a compilation.
+                is_for_all |= is_first and _trains_embedding(self._model)
                 state[-1] = np.maximum(state[-1], np.maximum(cures, MEASURE * is_for_all))
                 retakes = retakes._replace(debt=0)
                 # Only a verdict could tell whether measuring serves rows so far apart.
@@ -139,6 +141,11 @@ class Retaker:
 
         function: StepFunction = tf.function(program, autograph=False, reduce_retracing=True)
         return function
+
+
+def _trains_embedding(model: keras.Model) -> bool:
+    layers = keras_layers.all_layers(model)
+    return any(isinstance(x, keras.layers.Embedding) and x.trainable_weights for x in layers)
 
 
 def _with_retake(earlier: Retakes, step: int) -> Retakes:

@@ -64,7 +64,7 @@ def unless(doubt: tf.Tensor | None, call: Call, result: tf.Tensor) -> tf.Tensor:
         return calls.run(call) if doubt else result
     graph = tf_graphs.current_graph()
     if (counter := _COUNTER.get()) is not None:
-        counter.assign_add(tf.cast(doubt, counter.dtype), read_value=False)
+        counter.assign_add(tf.cast(doubt, counter.dtype))
         return result
     is_marked = clusters.marks_for_xla(graph)
 
