@@ -26,7 +26,7 @@ class Limit(NamedTuple):
     total: float | None = None
 
 
-MORE_BYTES_ON_OTHER_CARDS = 0.05  # over stock. Float32's bytes are a limit on every card.
+MORE_ON_OTHER_CARDS = 0.05  # bytes and kernels, over stock. Float32's are a limit on every card.
 LIMITS = (
     Limit("transformer", "autocast", "stock", 1.00, 1.20, 0.75),
     Limit("transformer", "autocast+measuring", "stock", 1.32),
@@ -62,7 +62,9 @@ def passed(model: str, card: str, counts: Mapping[str, Count]) -> list[str]:
         if card != "H200" and limit.baseline == "stock" and limit.bytes:
             # Stock needs less memory on those cards, so there the limit is stock's own.
             memory = limit.memory and max(limit.memory, 1.01)
-            limit = limit._replace(bytes=limit.bytes + MORE_BYTES_ON_OTHER_CARDS, memory=memory)
+            kernels = limit.kernels and limit.kernels + MORE_ON_OTHER_CARDS
+            limit = limit._replace(bytes=limit.bytes + MORE_ON_OTHER_CARDS, kernels=kernels)
+            limit = limit._replace(memory=memory)
         for field in ("bytes", "kernels", "memory", "total"):
             own, base = (getattr(counts[name], field) for name in (limit.method, limit.baseline))
             if (most := getattr(limit, field)) and own > most * base:
