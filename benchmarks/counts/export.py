@@ -22,11 +22,14 @@ import tensorflow as tf
 from benchmarks.counts import hlo
 from benchmarks.zoo import workloads
 from tf_mixed.autocasting.delayed import retaking
+from tf_mixed.autocasting.delayed.scale_history import ScaleHistory
 from tf_mixed.autocasting.delayed.tracking import AS_IN_ANY_LOOP, Measured
 from tf_mixed.autocasting.products import fallback
+from tf_mixed.compat import tf_graphs
 from tf_mixed.fit import rollback
 from tf_mixed.fit.runner import Runner
 from tf_mixed.graph import effects
+from tf_mixed.optimizers.base import wrappers_of
 
 # A method without a suffix skips a step in the form that the package would choose.
 METHODS = (
@@ -60,6 +63,8 @@ def step_of_fit(model: keras.Model, measured: Measured = Measured()) -> Callable
 
     def retakable(batch: Any) -> Any:
         traced = rollback.trace(step, batch)
+        if not tf_graphs.uses(traced.graph, ScaleHistory.of(wrappers_of(model)[0]).report):
+            return traced()
         written = effects.written_variables(traced.graph, rollback.REFUSES_ITSELF)
         handles = {id(handle) for handle, _ in written}
         variables = [variable for variable in traced.variables if id(variable.handle) in handles]

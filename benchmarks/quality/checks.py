@@ -29,9 +29,9 @@ def _seconds_of_check(model: keras.Model, function: str, data: Any) -> float:
     """Makes the check that stands before one of the model's functions, and takes no step."""
     getattr(model, f"make_{function}")()
     guard: Any = hooks.guard_of(model, function)
-    guard.count(2**20)  # so that a check is due
+    guard.check.steps += 2**20  # so that a check is due
     start = time.perf_counter()
-    with guard.around(data):
+    with guard.check.around(data, 0):
         return time.perf_counter() - start
 
 

@@ -151,8 +151,7 @@ def _trained(
 def _share_in_16_bits(model: keras.Model) -> str:
     if not marking.is_on(model):
         return "none" if model.compute_dtype == "float32" else "all"
-    types = [d.dtype for _, log in marking.marks_in(model).values() for d in log.decisions]
-    return f"{types.count('float16')} of {len(types)}"
+    return tf_mixed.autocast_summary(model).splitlines()[-1].partition(" products")[0]
 
 
 def _errors(gradients: list[np.ndarray], exact: list[np.ndarray]) -> list[str]:

@@ -42,7 +42,7 @@ def test_a_frozen_int8_kernel_is_not_rewritten():
     model = keras.Sequential([keras.Input((16,)), frozen, norm])
     frozen.quantize("int8")
     model.compile(optimizer := tools.Dynamic(keras.optimizers.SGD()), "mse")
-    step = rollback.around(model.train_step, model, skips_of([optimizer]))
+    step = tf.function(rollback.around(model.train_step, model, skips_of([optimizer])))
     graph = step.get_concrete_function((X, Y)).graph
     written = [handle for handle, _ in effects.written_variables(graph, rollback.REFUSES_ITSELF)]
     names = [w.name for w in model.weights if any(w.handle is handle for handle in written)]

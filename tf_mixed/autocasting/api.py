@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -12,11 +13,11 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import progress, transactions
-from tf_mixed.autocasting import marking, rerunning, summary
+from tf_mixed.autocasting import announcing, marking, occasions, payoff, rerunning, summary
 from tf_mixed.autocasting.check import samples, schedule
 from tf_mixed.autocasting.delayed import retaking
 from tf_mixed.autocasting.weights import storage, widening
-from tf_mixed.compare import layer_names, modes, probe
+from tf_mixed.compare import layer_names, probe
 from tf_mixed.compat import keras_layers, tf_traces
 from tf_mixed.errors import UserError
 from tf_mixed.fit import guards, hooks
@@ -24,6 +25,7 @@ from tf_mixed.optimizers import stand_ins
 from tf_mixed.optimizers.base import step_of, wrappers_of
 
 Model = TypeVar("Model", bound=keras.Layer)
+_PRODUCTS = "TF_MIXED_PRODUCTS"
 
 
 def autocast(
@@ -33,6 +35,7 @@ def autocast(
     *,
     keep_float32: Iterable[str | type] = (),
     check: bool = True,
+    products: str | None = None,
 ) -> Model:
     """Has a float32 model run its matrix products and convolutions in float16, and returns it.
 
@@ -52,17 +55,27 @@ def autocast(
         keep_float32: Layers to leave as they are, by name or class, with the layers in them. The
             choice lasts when a model around this one is given to `autocast`.
         check: False turns those comparisons off, but for that on the `sample`.
+        products: Which of them run in float16. `"auto"` takes those that gain on this GPU, and on a
+            CPU all, unless a large model predicts. `"gpu"` chooses on a CPU as on a T4 or a V100.
+            `"all"` takes even those that gain nothing. The default is the environment variable
+            `TF_MIXED_PRODUCTS`, or else `"auto"`.
     """
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras model or layer. Received: {type(model).__name__}")
     dtype = _dtype_name(dtype)
     if not isinstance(check, bool):
         raise TypeError(f"`check` must be True or False. Received: check={check!r}")
+    products = os.environ.get(_PRODUCTS) or "auto" if products is None else products
+    if products not in payoff.CHOICES:
+        raise UserError(
+            f'`products`, or else {_PRODUCTS}, must be "auto", "gpu" or "all". '
+            f"Received: {products!r}"
+        )
     if not isinstance(keep_float32, str | type):
         keep_float32 = list(keep_float32)
     is_tried = sample is not None and probe.has_call(model)
     with transactions.undone(only_on_error=True), progress.shown("autocast"):
-        mark = functools.partial(_mark, model, dtype, keep_float32, check)
+        mark = functools.partial(_mark, model, dtype, keep_float32, check, products)
         if is_tried and model.built and widening.narrow_layers(model):
             mark()  # reading the sample may run the model, which in 16 bits could fail
         data = samples.read(model, sample) if is_tried else []
@@ -72,8 +85,7 @@ def autocast(
         if first and dtype == "float16" and (message := samples.check(model, data, first)):
             warnings.warn(message, stacklevel=2)
         if first:
-            with modes.cost_ignored():  # for the summary
-                probe.trace_or_run(model, first.x, training=True)
+            samples.trace_for_summary(model, data, first)
     tf_traces.retrace_users_of(model.weights)
     for layer in keras_layers.all_layers(model):  # any of them may be part of another model
         hooks.extend(layer, _EXTENSION)
@@ -91,13 +103,17 @@ def _prepare_function(model: keras.Model, name: str) -> None:
         retaking.attach(model)
     else:
         rerunning.attach(model, name)
-    schedule.guard(model, name)
+    if not isinstance(guard := hooks.guard_of(model, name), occasions.Occasions):
+        if not marking.is_on(model):
+            return
+        hooks.set_guard(model, name, guard := occasions.Occasions(name, bool(model.jit_compile)))
+    guard.check = schedule.for_function(model, name, guard.check)
 
 
-_EXTENSION = hooks.Extension(_prepare_function)
+_EXTENSION = hooks.Extension(_prepare_function, announcing.add_to)
 
 
-def _mark(model: keras.Layer, dtype: str, keep_float32: Any, check: bool) -> None:
+def _mark(model: keras.Layer, dtype: str, keep_float32: Any, check: bool, products: str) -> None:
     chosen = layer_names.named(model, keep_float32)
     if dtype != "float32":
         _check_policies(model)
@@ -105,7 +121,7 @@ def _mark(model: keras.Layer, dtype: str, keep_float32: Any, check: bool) -> Non
     has_frozen = any(not weight.trainable for weight in storage.stored_weights(model))
     if has_frozen and storage.is_cheap_to_promote(model):
         storage.promote_trained(model)
-    marking.set_dtype(model, dtype, chosen, check)
+    marking.set_dtype(model, dtype, chosen, check, products)
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -128,9 +144,9 @@ def _check_policies(model: keras.Layer) -> None:
 
 
 def autocast_summary(model: keras.Layer) -> str:
-    """A table of the products that `model` has run since `autocast`, with their types.
+    """A table of the products of `model`, with the types that they had when it last ran.
 
     It has a row for each product, in the forward pass of one call, and says what the backward pass
-    does for it. The last line counts them.
+    does for it. The last line counts them. After `fit` it describes training, and not validation.
     """
     return summary.of(model, marking.marks_in(model))

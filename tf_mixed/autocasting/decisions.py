@@ -37,6 +37,7 @@ class Decision(NamedTuple):
     dtype: str
     backward: str  # the type of the products in its gradient
     reason: str  # why `autocast` leaves it as it is
+    is_worth_compiling: bool = False  # as in `payoff.Payoff`. The summary leaves it out.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class LayerSetting:
     dtype: str
     reason: str  # why that is float32
     check: bool
-    size: payoff.ModelSize  # one for each call of `autocast`
+    chooser: payoff.Chooser  # one for each call of `autocast`
     kept: frozenset[tuple[int, bool]] = frozenset()  # the products that rounding harms, as in an id
     marked_shapes: set[str] = dataclasses.field(default_factory=set)  # for `clusters`
     version: tf_traces.Version = dataclasses.field(default_factory=tf_traces.Version, init=False)
@@ -74,14 +75,15 @@ def _decision(
     setting: LayerSetting, call: Call, reason: str, is_kept: bool, **of_payoff: bool
 ) -> Decision:
     operands = _shapes(call.op_type, call.operands)
+    found = payoff.Payoff(reason)
     if not reason:
-        is_fused = clusters.could_fuse(call, setting.marked_shapes)
-        reason = payoff.reason_for_float32(call, is_fused, setting.size, **of_payoff)
-    if reason := reason or ("its rounding does harm" if is_kept else ""):
+        can_fuse = clusters.could_fuse(call, setting.marked_shapes)
+        found = setting.chooser.payoff(call, can_fuse, **of_payoff)
+    if reason := found.reason or ("its rounding does harm" if is_kept else ""):
         return Decision(call.op_type, operands, "float32", "float32", reason)
     op_type, dtype = "MatMul" if multiplying.is_flattened(call) else call.op_type, setting.dtype
     backward = f"{dtype} and float32" if multiplying.has_wide_gradient(call) else dtype
-    return Decision(op_type, operands, dtype, backward, "")
+    return Decision(op_type, operands, dtype, backward, "", found.is_worth_compiling)
 
 
 def unchanged(op_type: str, operands: Sequence[tf.Tensor], reason: str) -> Decision:

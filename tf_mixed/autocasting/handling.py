@@ -11,8 +11,8 @@ from typing import Any, Protocol, final
 import keras
 import tensorflow as tf
 
-from tf_mixed import scopes
-from tf_mixed.autocasting import decisions, opaque, payoff, summary
+from tf_mixed import finite, scopes
+from tf_mixed.autocasting import decisions, occasions, opaque, payoff, summary
 from tf_mixed.autocasting.decisions import Decision, LayerSetting, ProductId
 from tf_mixed.autocasting.fusion import clusters, pooling
 from tf_mixed.autocasting.products import (
@@ -21,6 +21,7 @@ from tf_mixed.autocasting.products import (
     delayed_scales,
     multiplying,
     stored_products,
+    switches,
 )
 from tf_mixed.autocasting.products.callers import Requester
 from tf_mixed.autocasting.products.switches import Precision, Switch
@@ -171,7 +172,10 @@ class _LayerCall:
     def _run(self, call: Call, decision: Decision, number: int | None = None) -> tf.Tensor:
         if decision.reason:
             return _in_float32(call)
-        clusters.fuse_if_possible(call, self._setting.marked_shapes)
+        if decision.is_worth_compiling:
+            clusters.fuse_if_possible(call, self._setting.marked_shapes)
+        if decision.dtype == "float16" and _is_only_tried_out(call):
+            return _narrow(switches.ALWAYS_NARROW, call)
         return _narrow(tf.as_dtype(decision.dtype), call, number)
 
     def _add(self, decision: Decision, place_in_loop: Any) -> None:
@@ -182,6 +186,14 @@ class _LayerCall:
                 backward = self._setting.dtype if is_integer else decision.dtype
             decision = decision._replace(backward=backward)
         self._log.add(decision, place_in_loop)
+
+
+def _is_only_tried_out(call: Call) -> bool:
+    """Whether a CPU will measure it in a plain graph, and that graph is no export."""
+    if tf.executing_eagerly() or clusters.will_be_fused() or not finite.on_cpu():
+        return False
+    is_judged = (delayed := delayed_scales.current()) and delayed.can_refuse
+    return not is_judged and bool(occasions.current() or tf_tapes.is_recorded(call.operands))
 
 
 def _in_float32(call: Call) -> tf.Tensor:

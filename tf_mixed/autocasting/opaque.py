@@ -1,6 +1,7 @@
 """Finds a model's fused and sparse products, which `autocast` cannot scale and never intercepts.
 
-Only the summary lists them. So they are read from a graph, which is traced when it is asked for.
+Only the summary lists them, and the products of layers outside `autocast`. So they are read from a
+graph, which is traced when it is asked for.
 """
 
 from __future__ import annotations
@@ -20,9 +21,10 @@ import tensorflow as tf
 
 from tf_mixed import scopes
 from tf_mixed.compare import modes
-from tf_mixed.compat import keras_layers, tf_traces
+from tf_mixed.compat import keras_layers, keras_models, tf_traces
 from tf_mixed.graph import walk
-from tf_mixed.graph.op_types import OPAQUE_PRODUCTS
+from tf_mixed.graph.call import Call
+from tf_mixed.graph.op_types import OPAQUE_PRODUCTS, PRODUCTS
 
 _SCOPE = "tf_mixed_layer_"  # and then the id of the layer
 _IS_TRACING = contextvars.ContextVar("traces_for_summary", default=False)
@@ -46,8 +48,8 @@ class ModelCall:
         self._model = weakref.ref(model)
         self._arguments = keras.tree.map_structure(_description, (args, kwargs))
 
-    def products(self) -> dict[int, Found]:
-        """By the id of their layer."""
+    def products(self, others: Sequence[keras.Layer] = ()) -> dict[int, Found]:
+        """By the id of their layer. Of the `others`, which have no mark, it gives all products."""
         found = collections.defaultdict[int, Found](list)
         if (model := self._model()) is not None:
             arguments = keras.tree.flatten(self._arguments)
@@ -55,8 +57,12 @@ class ModelCall:
                 raise TypeError("An argument is neither a tensor nor a plain value.")
             specs = [x for x in arguments if isinstance(x, tf.TypeSpec)]
             with _without_effects(model), modes.suspended(), tf_traces.traced_as(_SCOPE):
+                for layer in (layer for layer in others if layer.built):
+                    name = keras_layers.method_that_runs(layer)
+                    vars(layer)[name] = functools.partial(_attributed, layer, getattr(layer, name))
                 function = tf.function(functools.partial(self._call, model))
-                _collect(function.get_concrete_function(specs).graph, id(model), found)
+                graph = function.get_concrete_function(specs).graph
+            _collect(graph, id(model), set(map(id, others)), found)
         return found
 
     def _call(self, model: keras.Layer, tensors: list[Any]) -> None:
@@ -67,7 +73,27 @@ class ModelCall:
         getattr(model, keras_layers.method_that_runs(model))(*args, **kwargs)
 
 
+def products_of_others(model: keras.Layer, others: Sequence[keras.Layer]) -> dict[int, Found]:
+    """Those of its layers that have no mark, on inputs such as it was built for."""
+    if keras_models.symbolic_inputs(model):
+        call = ModelCall(model, [keras_models.input_structure(model)], {})
+    else:
+        config = model.get_build_config() or {}
+        shapes = config.get("shapes_dict", config)
+        inputs = keras.tree.map_shape_structure(keras.KerasTensor, shapes)
+        call = ModelCall(model, list(inputs.values()), {})
+    found = call.products(others)
+    return {id(layer): found[id(layer)] for layer in others}
+
+
+def _attributed(layer: keras.Layer, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with attributed_to(layer):
+        return method(*args, **kwargs)
+
+
 def _description(value: Any) -> Any:
+    if isinstance(value, keras.KerasTensor):
+        return tf.TensorSpec(value.shape, value.dtype)
     if isinstance(value, tf.Tensor | tf.SparseTensor | tf.RaggedTensor):
         return tf.type_spec_from_value(value)
     return value if isinstance(value, _PLAIN) else _OBJECT
@@ -90,11 +116,14 @@ def _without_effects(model: keras.Layer) -> Iterator[None]:
                 del attributes[name]
 
 
-def _collect(graph: tf.Graph, owner: int, found: dict[int, Found]) -> None:
+def _collect(graph: tf.Graph, owner: int, others: set[int], found: dict[int, Found]) -> None:
     for op in graph.get_operations():
         layer = int([owner, *re.findall(rf"{_SCOPE}(\d+)", op.name)][-1])
-        if op.type in OPAQUE_PRODUCTS and "gradient_tape" not in op.name:
+        is_forward = "gradient_tape" not in op.name
+        if is_forward and layer in others and op.type in PRODUCTS and len(op.inputs) > 1:
+            found[layer].append((op.type, Call.of(op).operands))
+        if is_forward and op.type in OPAQUE_PRODUCTS:
             inputs = dict(zip((x.name for x in op.op_def.input_arg), op.inputs, strict=False))
             found[layer].append((op.type, [inputs[name] for name in OPAQUE_PRODUCTS[op.type]]))
         for body in walk.bodies(op):
-            _collect(body, layer, found)
+            _collect(body, layer, others, found)

@@ -1,17 +1,22 @@
 """Whether a product gains from float16: the arithmetic that it saves, against the added traffic.
 
 A card does some number of float32 operations in the time that it moves a byte, its *ridge*. Float16
-pays if the product has more operations than that for each byte that narrowing adds.
+pays if the product has more operations than that for each byte that narrowing adds. It adds few
+where XLA fuses it. In a plain graph that takes a compilation, which only a large product repays.
 """
 
 from __future__ import annotations
 
 import math
 import weakref
+from typing import NamedTuple, final
 
 import keras
+import tensorflow as tf
 
 from tf_mixed import devices, finite
+from tf_mixed.autocasting import occasions
+from tf_mixed.autocasting.fusion import clusters
 from tf_mixed.autocasting.products import slices
 from tf_mixed.compare import modes
 from tf_mixed.compat import tf_tapes
@@ -29,50 +34,77 @@ _USES_IN_TRAINING = 3  # one forward product, and two backward
 _OPERATIONS_PER_TERM = 2  # a multiplication and an addition
 _UNKNOWN_LENGTH = 1024
 _LARGE_MODEL = 2**24  # weights
+# A T4 sums so many terms in some 17 microseconds, the time of a few launches.
+FEWEST_TERMS_TO_COMPILE = 2**26
 TOO_SMALL = "it is too small to gain"
+WITHOUT_XLA = f"{TOO_SMALL} without XLA"
+CHOICES = ("auto", "gpu", "all")
 
 
-class ModelSize:
-    """Counts a model's weights, once it has them all."""
-
-    def __init__(self, model: keras.Layer) -> None:
-        self._model, self._count, self._is_final = weakref.ref(model), 0, False
-
-    def is_large(self) -> bool:
-        if not self._is_final and (model := self._model()):
-            self._count = sum(math.prod(weight.shape) for weight in model.weights)
-            self._is_final = model.built
-        return self._count > _LARGE_MODEL
+class Payoff(NamedTuple):
+    reason: str = ""  # for float32
+    is_worth_compiling: bool = True  # in a graph that XLA does not get as a whole
 
 
-def reason_for_float32(
-    call: Call,
-    is_fused: bool,
-    size: ModelSize,
-    is_stored_narrow: bool = False,
-    is_gradient: bool = False,
-) -> str:
-    """A CPU gains nothing anywhere. It is for trying float16 out, unless a large model predicts.
+@final
+class Chooser:
+    """Serves one call of `autocast`, whose argument `products` is the `choice`."""
 
-    `is_stored_narrow` says that the weight has the narrow type already.
-    """
-    is_training = is_gradient or tf_tapes.is_recorded(call.operands)
-    if modes.current().ignores_cost or (finite.on_cpu() and (is_training or not size.is_large())):
-        return ""
-    if (axes := labelling.of(call)) is None:
-        return ""
-    if is_stored_narrow and not finite.on_cpu():  # widening the weight is what would cost
-        return ""
+    def __init__(self, model: keras.Layer, choice: str) -> None:
+        self._model, self._choice = weakref.ref(model), choice
+        self._weights, self._is_built = 0, False
+        self._of_full_batches: dict[object, tuple[int, Payoff]] = {}  # with their rows
+
+    def payoff(
+        self, call: Call, can_fuse: bool, is_stored_narrow: bool = False, is_gradient: bool = False
+    ) -> Payoff:
+        """`is_stored_narrow` says that the weight has the narrow type already."""
+        if self._choice == "all" or modes.current().ignores_cost:
+            return Payoff()
+        if (axes := labelling.of(call)) is None:
+            return Payoff()
+        is_training = is_gradient or tf_tapes.is_recorded(call.operands)
+        entries = _entries(walk.before_flattening(call.operands[0]))
+        is_large = entries * _uses(call, axes, 0) >= FEWEST_TERMS_TO_COMPILE
+        is_fused = clusters.will_be_fused() or (can_fuse and is_large)
+        is_card = self._choice == "gpu" or not finite.on_cpu()
+        # A CPU gains nothing anywhere. It is for trying float16 out, unless a large model predicts.
+        is_free = is_stored_narrow if is_card else is_training or not self._has_large_model()
+        reason = "" if is_free else _reason_for_float32(call, axes, is_fused, is_training)
+        return self._as_for_full_batch(call, is_training, Payoff(reason, is_large))
+
+    def _as_for_full_batch(self, call: Call, is_training: bool, own: Payoff) -> Payoff:
+        """That of a like product with more rows on this occasion, if there was one."""
+        occasion = occasions.current()
+        if occasion is None or occasion.size is None or modes.current().is_isolated:
+            return own
+        first, second = (walk.before_flattening(operand).shape for operand in call.operands)
+        key = (occasion, call.op_type, is_training, tuple(first[1:]), tuple(second[1:]))
+        rows = (first[0] or 0) * (second[0] or 0)
+        if rows >= self._of_full_batches.get(key, (1, own))[0]:
+            self._of_full_batches[key] = (rows, own)
+        return self._of_full_batches.get(key, (0, own))[1]
+
+    def _has_large_model(self) -> bool:
+        if not self._is_built and (model := self._model()):
+            self._weights = sum(math.prod(weight.shape) for weight in model.weights)
+            self._is_built = model.built
+        return self._weights > _LARGE_MODEL
+
+
+def _reason_for_float32(call: Call, axes: Axes, is_fused: bool, is_training: bool) -> str:
     uses = [_uses(call, axes, i) for i in (0, 1)]
-    if is_fused:
-        weights = [n for n, x in zip(uses, call.operands, strict=True) if slices.is_weight(x)]
-        added = sum(_FUSED_WEIGHT / n for n in weights) / (_USES_IN_TRAINING if is_training else 1)
-    else:
-        terms = labelling.terms(call, axes) or _UNKNOWN_LENGTH
-        added = sum(_UNFUSED_OPERAND / n for n in uses) + _UNFUSED_RESULT / terms
-    if min(uses) >= _FEWEST_USES and added * _ridge() <= _OPERATIONS_PER_TERM:
-        return ""
-    return TOO_SMALL if is_fused else f"{TOO_SMALL} without XLA"
+    weights = [n for n, x in zip(uses, call.operands, strict=True) if slices.is_weight(x)]
+    added = sum(_FUSED_WEIGHT / n for n in weights) / (_USES_IN_TRAINING if is_training else 1)
+    if min(uses) < _FEWEST_USES or added * _ridge() > _OPERATIONS_PER_TERM:
+        return TOO_SMALL
+    terms = labelling.terms(call, axes) or _UNKNOWN_LENGTH
+    added = sum(_UNFUSED_OPERAND / n for n in uses) + _UNFUSED_RESULT / terms
+    return "" if is_fused or added * _ridge() <= _OPERATIONS_PER_TERM else WITHOUT_XLA
+
+
+def _entries(tensor: tf.Tensor) -> int:
+    return math.prod(_UNKNOWN_LENGTH if length is None else length for length in tensor.shape)
 
 
 def _uses(call: Call, axes: Axes, index: int) -> int:

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tf_mixed.autocasting import marking
 from tf_mixed.autocasting.products import fallback
 from tf_mixed.compare import modes
-from tf_mixed.compat import keras_layers
+from tf_mixed.compat import keras_layers, tf_graphs
 from tf_mixed.fit import hooks, rollback
 from tf_mixed.graph import effects
 
@@ -54,12 +54,12 @@ class _Rerun:
     def _traced_attempt(self, batches: list[Any]) -> tuple[Any, tf.Tensor | None]:
         with fallback.counted_in(self._doubts):
             traced = rollback.trace(self._function, batches)
-        if not any(handle is self._doubts.handle for handle in traced.captured_inputs):
+        if not tf_graphs.uses(traced.graph, self._doubts):
             return traced(), None
         if not effects.can_be_repeated(traced.graph, ranks_agree=False):
             return self._function(batches), None
         before = self._doubts.read_value()
-        result = rollback.undone_if(lambda: self._doubts > before, traced, [self._doubts])
+        result = rollback.undone_if(lambda: self._doubts > before, traced, self._doubts)
         return result, self._doubts > before
 
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_mixed import plots, settings
 from tf_mixed.fit import hooks
 from tf_mixed.fit.runner import Client
+from tf_mixed.optimizers import saving
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 from tf_mixed.optimizers.base import (
     ScalingOptimizer,
@@ -80,13 +81,19 @@ class LossScaleMonitor(keras.callbacks.Callback):
         self._skipped, self._is_first_step = None, True
         others = hooks.all_callbacks()
         self._log_dirs = [c.log_dir for c in others if isinstance(c, keras.callbacks.TensorBoard)]
-        client = Client(
+        # The scale, each optimizer's skipped steps, and then any counts of retaken steps.
+        steps = list(map(step_of, self._optimizers))
+        watched = [steps[0].scaler.variables["dynamic_scale"]]
+        watched += [optimizer.skipped_steps for optimizer in self._optimizers]
+        watched += [step.scale_history[saving.RETAKES] for step in steps if step.scale_history]
+        self._client = Client(
+            watched=watched,
             before_steps=self._count_earlier_skips,
             after_steps=self._record,
             logs=self._logs,
             optimizers=self._optimizers,
         )
-        hooks.attach(self.model, client)
+        hooks.attach(self.model, self._client)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if not self._layer_scales:
@@ -112,7 +119,8 @@ class LossScaleMonitor(keras.callbacks.Callback):
             self._skipped = sum(map(skipped_steps, self._optimizers))
 
     def _record(self, steps: int, batch: Any) -> None:
-        earlier, self._skipped = self._skipped or 0, sum(map(skipped_steps, self._optimizers))
+        skips = self._readings()[1 : 1 + len(self._optimizers)]
+        earlier, self._skipped = self._skipped or 0, int(sum(skips))
         if self._is_first_step:
             # A GAN's critic may take several steps to a batch, and a spare optimizer none.
             taken = min(filter(None, map(_steps_of, self._optimizers)), default=0)
@@ -127,14 +135,18 @@ class LossScaleMonitor(keras.callbacks.Callback):
         return {**self._layer_scales, "(loss)": self._outer_scale()}
 
     def _outer_scale(self) -> float:
-        return float(step_of(self._optimizers[0]).scaler.outer_scale())
+        return self._readings()[0] if step_of(self._optimizers[0]).scaler.demand.is_needed else 1.0
+
+    def _readings(self) -> list[float]:
+        client = self._client
+        return client.readings or [float(np.ravel(v.value.numpy())[0]) for v in client.watched]
 
     def _logs(self, is_epoch_end: bool) -> dict[str, float]:
         if is_epoch_end:
             self._sample()
         logs = {"loss_scale": self._outer_scale(), "skipped_steps": self._skipped or 0}
-        if any(step_of(optimizer).scale_history for optimizer in self._optimizers):
-            logs["retaken_steps"] = sum(optimizer.retaken_steps for optimizer in self._optimizers)
+        if retakes := self._readings()[1 + len(self._optimizers) :]:
+            logs["retaken_steps"] = int(sum(retakes))
         if scales := self._layer_scales.values():
             logs.update(layer_scale_min=min(scales), layer_scale_max=max(scales))
         return logs

@@ -48,8 +48,7 @@ class OverflowGuard(stalls.ExplainingCallback):
         self.message: str | None = None
         self._optimizers: list[ScalingOptimizer] = []
         self._backups: list[keras.callbacks.BackupAndRestore] = []
-        self._skips_in_a_row = 0  # skipped steps in a row, when the counter was last read
-        self._unseen_steps = math.inf  # the steps since that read
+        self._skips_in_a_row = 0
         self._has_warned = False
         self._epoch_steps = 0
         self._applied_before_epoch: list[int] = []
@@ -59,15 +58,15 @@ class OverflowGuard(stalls.ExplainingCallback):
         others = hooks.all_callbacks()
         self._backups = [c for c in others if isinstance(c, keras.callbacks.BackupAndRestore)]
         self.stopped, self.message, self._skips_in_a_row, self._has_warned = False, None, 0, False
-        self._unseen_steps = math.inf
-        client = Client(
+        self._client = Client(
+            watched=[optimizer.consecutive_skips for optimizer in self._optimizers],
             optimizers=self._optimizers,
             skips_to_roll_back=skips_of(self._optimizers)._replace(restores_metrics=True),
             needs_batches=self._needs_batches,
             after_steps=self._check_skips,
             trained_nothing=self._trained_nothing,
         )
-        hooks.attach(self.model, client)
+        hooks.attach(self.model, self._client)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch_steps = 0
@@ -95,14 +94,7 @@ class OverflowGuard(stalls.ExplainingCallback):
     def _check_skips(self, steps: int, batch: Any) -> None:
         stop_after, warn_after = self.stop_after or math.inf, self._first_limit
         self._epoch_steps += steps
-        self._unseen_steps += steps
-        # Reading the counter waits for the device, so put it off while no limit can be near.
-        if batch is None and self._unseen_steps + steps < warn_after:
-            return
-        self._skips_in_a_row, self._unseen_steps = (
-            max(map(_consecutive_skips_of, self._optimizers)),
-            0,
-        )
+        self._skips_in_a_row = int(max(self._client.readings))
         self._has_warned &= self._skips_in_a_row >= warn_after
         if batch is not None and self._skips_in_a_row >= stop_after:
             self.stopped = self.model.stop_training = True

@@ -40,6 +40,7 @@ FIT, EVALUATE = "keras.Model.fit", "keras.Model.evaluate"
 MAKE_TRAIN_FUNCTION = "keras.Model.make_train_function"
 MAKE_OTHER_FUNCTIONS = ("keras.Model.make_test_function", "keras.Model.make_predict_function")
 TRAIN_BEGIN = "keras.callbacks.CallbackList.on_train_begin"
+PREDICT_BEGIN = "keras.callbacks.CallbackList.on_predict_begin"
 CACHE_LOOKUP, CACHE_ADD = f"{_CACHE}.lookup", f"{_CACHE}.add"
 TRACE_CONTEXT = f"{_FUNCTIONS}.function_context.make_function_context"
 FUNCTION_CALL = f"{_FUNCTIONS}.concrete_function.ConcreteFunction._call_flat"
@@ -54,7 +55,8 @@ TAPE_GRADIENT = "tensorflow.GradientTape.gradient"
 
 TABLE = (
     Patch(
-        f"{FIT} {EVALUATE} {MAKE_TRAIN_FUNCTION} {' '.join(MAKE_OTHER_FUNCTIONS)} {TRAIN_BEGIN}",
+        f"""{FIT} {EVALUATE} {MAKE_TRAIN_FUNCTION} {" ".join(MAKE_OTHER_FUNCTIONS)} {TRAIN_BEGIN}
+        {PREDICT_BEGIN}""",
         Scope.PROCESS,
         "optimizers autocast horovod diagnose",
         "An optimizer or a layer is never shown the model that holds it, nor a callback its list.",

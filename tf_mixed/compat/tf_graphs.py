@@ -22,6 +22,13 @@ def function_graph() -> Any:
     return graph
 
 
+def uses(graph: tf.Graph, variable: tf.Variable) -> bool:
+    """Whether a function's graph reads or writes the variable so far, or any replica's copy."""
+    with tf.init_scope():
+        handles = {id(copy.handle) for copy in getattr(variable, "values", [variable])}
+    return not handles.isdisjoint(map(id, graph.external_captures))
+
+
 def is_stateful(op: tf.Operation) -> bool:
     return bool(op.op_def is None or op.op_def.is_stateful)
 

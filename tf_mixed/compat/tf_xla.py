@@ -40,3 +40,11 @@ def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
 def shared_barrier(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
     """XLA computes all of them before it uses any, and takes each for a new tensor."""
     return gen_xla_ops.xla_optimization_barrier(list(tensors)) if in_xla() else tensors
+
+
+def entry(vector: tf.Tensor, index: int) -> tf.Tensor:
+    """`vector[index]`. XLA takes the index for data, so kernels that differ only in it are one."""
+    if not in_xla():
+        return tf.reshape(tf.slice(vector, [index], [1]), [])
+    hidden = optimization_barrier(tf.constant([index]))
+    return tf.reshape(gen_xla_ops.xla_dynamic_slice(vector, hidden, [1]), [])

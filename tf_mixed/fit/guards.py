@@ -18,13 +18,14 @@ class Guard(Protocol):
     def begin_call(self) -> None:
         """A call of `fit`, `evaluate`, `predict` or one of their forms for a batch begins."""
 
+    def expect_several_batches(self) -> None:
+        """The call that has just begun is a `predict` on more than one batch."""
+
     def needs_batch(self) -> bool:
-        """Whether the next step must run within `around`."""
+        """Whether the next `around` must get data."""
 
-    def around(self, data: Any) -> contextlib.AbstractContextManager[None]:
-        """Goes around some steps, and gets the data of the first."""
-
-    def count(self, steps: int) -> None: ...
+    def around(self, data: Any, steps: int) -> contextlib.AbstractContextManager[None]:
+        """Goes around some steps. It gets the data of the first, or None if it needs none."""
 
 
 @final
@@ -41,14 +42,10 @@ class GuardedFunction:
         """Keras gives the test function an iterator, and the predict function a list."""
         if not tf.executing_eagerly():
             return self.function(batches)
-        if not self.guard.needs_batch():
-            result = self.function(batches)
-        elif isinstance(batches, list):
-            with self.guard.around(batches[0]):
-                result = self.function(batches)
-        else:
-            first = next(batches)
-            with self.guard.around(first):
-                result = self.function(itertools.chain([first], batches))
-        self.guard.count(len(batches) if isinstance(batches, list) else self._steps)
-        return result
+        first, steps = None, self._steps
+        if isinstance(batches, list):
+            first, steps = batches[0], len(batches)
+        elif self.guard.needs_batch():
+            batches = itertools.chain([first := next(batches)], batches)
+        with self.guard.around(first, steps):
+            return self.function(batches)

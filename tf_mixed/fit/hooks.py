@@ -1,6 +1,6 @@
 """How a feature attaches to Keras's `fit`.
 
-An optimizer or a layer carries an `Extension`, and the first one installs six patches. They find
+An optimizer or a layer carries an `Extension`, and the first one installs seven patches. They find
 the extensions that a model holds, and leave a model without any as it is.
 
     Model.fit                     notes which model is in `fit`, and detaches its clients at the end
@@ -9,6 +9,7 @@ the extensions that a model holds, and leave a model without any as it is.
     Model.make_test_function      the same
     Model.make_predict_function   the same
     CallbackList.on_train_begin   calls each extension's `before_callbacks`, and notes the list
+    CallbackList.on_predict_begin tells the guard whether several batches will come
 
 All else here patches one model: its three functions, and the logs of an epoch or of `evaluate`.
 """
@@ -224,6 +225,7 @@ def install() -> None:
         wrapper = functools.partial(_make_other_function, name)
         patches.install(target, functools.partial(_wrapped, wrapper))
     patches.install(patches.TRAIN_BEGIN, functools.partial(_wrapped, _on_train_begin))
+    patches.install(patches.PREDICT_BEGIN, functools.partial(_wrapped, _on_predict_begin))
 
 
 def _wrapped(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
@@ -311,3 +313,11 @@ def _on_train_begin(original: Callable[[], Any], callbacks: CallbackList) -> Any
     for function in run.after_begin if is_outermost else ():
         function(callbacks)
     return result
+
+
+def _on_predict_begin(original: Callable[[], Any], callbacks: CallbackList) -> Any:
+    model = callbacks.model
+    guard = guard_of(model, guards.PREDICT) if isinstance(model, keras.Model) else None
+    if guard and callbacks.params.get("steps") != 1:
+        guard.expect_several_batches()
+    return original()

@@ -66,18 +66,19 @@ def _either(condition: tf.Tensor, first: tf.Tensor, second: tf.Tensor) -> tf.Ten
 
 
 def around(step: StepFunction, model: keras.Model, skips: Skips) -> StepFunction:
-    """`step` with a rollback. Unless the model runs eagerly, that is a `tf.function`."""
+    """`step` with a rollback."""
 
     def rolled_back(batch: Any) -> Any:
         run = _with_variables_created(step, model, batch)
-        snapshot = Snapshot([*_written_state(model, run), *_metrics(model, skips)])
+        state = _written_state(model, run)
+        if not (state or skips.restores_metrics):
+            return run()
+        snapshot = Snapshot([*state, *_metrics(model, skips)])
         skipped_before = _total(model, skips.counters)
         logs = run()
         is_skipped = _total(model, skips.counters) > skipped_before
 
-        # An eager step may create more variables. Metrics begin at zero, but statistics may not.
-        variables = [v for v in _written_state(model, run) if id(v) in snapshot.values]
-        variables += _metrics(model, skips)
+        variables = [*state, *_metrics(model, skips)]  # an eager step may have made more metrics
         if skips.accumulates_gradients:  # no skip is counted yet, so go by the state itself
             is_skipped |= finite.all_finite(snapshot.values) & ~finite.all_finite(variables)
         edits_logs = skips.restores_metrics and isinstance(logs, dict)
@@ -89,10 +90,7 @@ def around(step: StepFunction, model: keras.Model, skips: Skips) -> StepFunction
         names = [name for name in logs if name in restored]
         return logs | {n: _restored_log(logs[n], unrestored[n], restored[n]) for n in names}
 
-    if model.run_eagerly:
-        return rolled_back
-    function: StepFunction = tf.function(rolled_back, autograph=False, reduce_retracing=True)
-    return function
+    return rolled_back
 
 
 def trace(step: StepFunction, batch: Any) -> Any:
@@ -100,10 +98,10 @@ def trace(step: StepFunction, batch: Any) -> Any:
     return tf.function(lambda: step(batch), autograph=False).get_concrete_function()
 
 
-def undone_if(was_refused: Callable[[], tf.Tensor], traced: Any, kept: Sequence[Any]) -> Any:
-    """Calls `traced`, and if that was refused, restores every variable but those in `kept`."""
-    copies_of = tf.distribute.get_strategy().experimental_local_results
-    spared = {id(copy.handle) for v in kept for copy in copies_of(floats.backend_value(v))}
+def undone_if(was_refused: Callable[[], tf.Tensor], traced: Any, verdict: tf.Variable) -> Any:
+    """Calls `traced`, and if that was refused, restores every variable but its `verdict`."""
+    copies = tf.distribute.get_strategy().experimental_local_results(verdict)
+    spared = {id(copy.handle) for copy in copies}
     written = effects.written_variables(traced.graph, REFUSES_ITSELF)
     saved = [
         (handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))

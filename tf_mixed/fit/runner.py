@@ -11,13 +11,13 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import tensorflow as tf
 
-from tf_mixed.fit import rollback
+from tf_mixed.fit import graph_loop, rollback
 from tf_mixed.fit.guards import Guard
 from tf_mixed.fit.rollback import StepFunction
 
@@ -41,6 +41,9 @@ class Client:
     next_batch: Callable[[Iterator[Any]], Any] | None = None
     before_steps: Callable[[], None] = _nothing
     skips_to_roll_back: rollback.Skips | None = None
+    # Variables whose first entries come with the logs, so that the device is not asked for them.
+    watched: Sequence[keras.Variable] = ()
+    readings: list[float] = field(default_factory=list)  # the runner puts those entries here
     after_steps: Callable[[int, Any], None] = _nothing  # gets their number, and the batch or None
     logs: Callable[[bool], dict[str, float]] = lambda is_epoch_end: {}
     trained_nothing: Callable[[], bool] = lambda: False  # is asked when an epoch ends
@@ -53,10 +56,10 @@ class Attempts(Protocol):
     """Takes the place of Keras's step, with steps that may be refused and then change nothing."""
 
     def __call__(self) -> Iterator[StepFunction]:
-        """The functions to call on one batch. Each is asked for once the one before it has run."""
+        """The steps to take on one batch. Each is asked for once the one before it was refused."""
 
-    def was_refused(self) -> tf.Tensor:
-        """Whether another function would follow the one that has just run. It works in a graph."""
+    def was_refused(self) -> tf.Tensor | None:
+        """Call it in the graph that has just called one of them. None if that cannot be refused."""
 
 
 class StandIns(Protocol):
@@ -66,6 +69,14 @@ class StandIns(Protocol):
 
     def in_place(self) -> contextlib.AbstractContextManager[None]:
         """Goes around all steps, and so around their traces."""
+
+
+class _Program(NamedTuple):
+    """All that is done for one batch in one call of TensorFlow."""
+
+    step: StepFunction
+    restores_metrics: bool | None  # None without a rollback of skipped steps
+    watched: tuple[int, ...]
 
 
 class Runner:
@@ -96,9 +107,8 @@ class Runner:
     def wrap(self, function: TrainFunction) -> None:
         self.function = function
         self._plain: StepFunction = lambda batch: function(iter([batch]))
-        # These are traced once for each step function, and serve every later `fit`.
-        self._with_rollback: dict[tuple[StepFunction, bool], StepFunction] = {}
-        self._graph_loop = functools.cache(self._new_graph_loop)
+        self._programs: dict[_Program, StepFunction] = {}  # they serve every later `fit`
+        self._graph_loop = functools.cache(graph_loop.over)
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
         with self.stand_ins.in_place() if self.stand_ins else contextlib.nullcontext():
@@ -121,14 +131,14 @@ class Runner:
             next(iterator)
         shows_batches = any(client.needs_batches() for client in clients)
         loops_in_graph = count > 1 and is_dataset and not model.run_eagerly
-        has_own_step = has_own_step or any(client.skips_to_roll_back for client in clients)
+        has_own_step = has_own_step or any(c.skips_to_roll_back or c.watched for c in clients)
         if dropped == count:
             self._step_logs = None
         # Python must act between the steps, or there is no graph to loop in.
         elif next_batch or dropped or shows_batches or (has_own_step and not loops_in_graph):
             self._loop_in_python(iterator, next_batch, count - dropped, shows_batches)
         elif has_own_step:
-            with self._guarded(first := next(iterator)):
+            with self._guarded(first := next(iterator), count):
                 self._run(lambda: self._loop_in_graph(first, iterator), count)
         else:  # Keras's own loop will do
             self._run(lambda: self.function(iterator), count)
@@ -141,8 +151,6 @@ class Runner:
         for client in self.clients:
             client.before_steps()
         self._step_logs = steps()
-        if self.guard:
-            self.guard.count(count)
         for client in self.clients:
             client.after_steps(count, batch)
 
@@ -155,78 +163,67 @@ class Runner:
                 raise StopIteration  # as Keras's own function does at the end of the data
             if batch is None:
                 break
-            with self._guarded(batch):
+            with self._guarded(batch, 1):
                 self._run(functools.partial(self._take, batch), 1, batch if shows_batches else None)
             if self.clients and self.model.stop_training:
                 break
 
-    def _guarded(self, batch: Any) -> contextlib.AbstractContextManager[None]:
-        is_needed = self.guard is not None and self.guard.needs_batch()
-        return self.guard.around(batch) if self.guard and is_needed else contextlib.nullcontext()
+    def _guarded(self, batch: Any, steps: int) -> contextlib.AbstractContextManager[None]:
+        return self.guard.around(batch, steps) if self.guard else contextlib.nullcontext()
 
     def _take(self, batch: Any) -> Any:
-        steps = self._steps()
-        logs = (first := next(steps))(batch)
-        for step in steps:
-            (spec,), _ = first.get_concrete_function(batch).structured_input_signature  # type: ignore[attr-defined]
-            logs = _traced_for(spec, step)(batch)
-        return logs
+        programs = self._attempts()
+        logs, status = (first := next(programs))(batch)
+        if not self._read(status):
+            return logs
+        (spec,), _ = first.get_concrete_function(batch).structured_input_signature  # type: ignore[attr-defined]
+        return self._retake(programs, batch, spec)
+
+    def _retake(self, programs: Iterator[Any], batch: Any, spec: Any) -> Any:
+        """A retake must know no more of a batch's shape than the first attempt did.
+
+        Keras weighs each output's logged loss by the size of the batch, or by 1 if that is unknown.
+        """
+        while True:
+            logs, status = next(programs).get_concrete_function(spec)(batch)
+            if not self._read(status):
+                return logs
+
+    def _read(self, status: tf.Tensor | None) -> bool:
+        """Hands the clients their readings, and says whether the step was refused."""
+        if status is None or not tf.executing_eagerly():
+            return False
+        is_refused, *values = status.numpy().tolist()
+        for client in self.clients:
+            client.readings, values = values[: len(client.watched)], values[len(client.watched) :]
+        return bool(is_refused)
 
     def _loop_in_graph(self, batch: Any, iterator: Any) -> Any:
         """It returns to Python only for a step that was refused."""
         left = self.model.steps_per_execution
         while batch is not None:
-            steps = self._steps()
-            done, logs, batch = self._graph_loop(next(steps))(batch, iterator, tf.constant(left))
-            for step in steps:
-                logs = _traced_for(iterator.element_spec, step)(batch)
-            left = left - int(done) if self.attempts else 0
+            loop = self._graph_loop(next(programs := self._attempts()))
+            done, (logs, status), batch = loop(batch, iterator, tf.constant(left))
+            if not self._read(status):
+                break
+            logs, left = self._retake(programs, batch, iterator.element_spec), left - int(done)
             batch = next(iterator, None) if left else None
         return logs
 
-    def _new_graph_loop(self, function: Any) -> Callable[..., Any]:
-        """Like Keras's own loop, which has no place for a rollback between its steps."""
-
-        def loop(first: Any, iterator: Any, count: tf.Tensor) -> Any:
-            traceable = tf.function(function, autograph=False)
-            step = traceable.get_concrete_function(spec := iterator.element_spec)
-
-            def goes_on(done: tf.Tensor, *_: Any) -> tf.Tensor:
-                return (
-                    (done < count) & ~self.attempts.was_refused() if self.attempts else done < count
-                )
-
-            def body(done: tf.Tensor, logs: Any, last: Any) -> Any:
-                batch = iterator.get_next_as_optional()
-                return tf.cond(
-                    batch.has_value(),
-                    lambda: (done + 1, step(value := batch.get_value()), _without_none(value)),
-                    lambda: (count, logs, last),
-                )
-
-            start = (tf.constant(1), step(first), _without_none(first))
-            # The first batch knows more of its shape than the others, and so may its logs.
-            specs = tf.nest.map_structure(tf.type_spec_from_value, (count, step.structured_outputs))
-            shapes = (*specs, _without_none(spec, like=first))
-            done, logs, last = tf.while_loop(goes_on, body, start, shapes, parallel_iterations=1)
-            rest = iter(last)
-            return (
-                done,
-                logs,
-                tf.nest.map_structure(lambda x: x if x is None else next(rest), first),
-            )
-
-        traced: Callable[..., Any] = tf.function(loop, autograph=False, reduce_retracing=True)
-        return traced
-
-    def _steps(self) -> Iterator[StepFunction]:
-        """The functions to call on one batch, each with a rollback if one is wanted."""
+    def _attempts(self) -> Iterator[StepFunction]:
+        """The programs to call on one batch. Each returns the logs and a status."""
         skips = next(filter(None, (c.skips_to_roll_back for c in self.clients)), self.skips)
-        for step in self.attempts() if self.attempts and tf.executing_eagerly() else [self._plain]:
-            key = (step, bool(skips and skips.restores_metrics))
-            if skips and key not in self._with_rollback:
-                self._with_rollback[key] = rollback.around(step, self.model, skips)
-            yield self._with_rollback[key] if skips else step
+        watched = [variable for client in self.clients for variable in client.watched]
+        attempts = self.attempts if tf.executing_eagerly() else None
+        for step in attempts() if attempts else [self._plain]:
+            key = _Program(step, skips and skips.restores_metrics, tuple(map(id, watched)))
+            if key not in self._programs:
+                whole = rollback.around(step, self.model, skips) if skips else step
+                is_bare = self.model.run_eagerly or not (attempts or skips or watched)
+                program = functools.partial(_with_status, whole, attempts, watched)
+                traced = tf.function(program, autograph=False, reduce_retracing=True)
+                self._programs[key] = program if is_bare else traced
+            yield self._programs[key]
 
     def _client_logs(self, is_epoch_end: bool) -> dict[str, float]:
         each = (client.logs(is_epoch_end) for client in self.clients)
@@ -243,16 +240,14 @@ class Runner:
         return {**logs, **self._client_logs(is_epoch_end=True)}
 
 
-def _without_none(structure: Any, like: Any = None) -> list[Any]:
-    """Its leaves, less those that are None in it or in `like`. A loop can carry no None."""
-    leaves = tf.nest.flatten(structure)
-    others = leaves if like is None else tf.nest.flatten(like)
-    return [leaf for leaf, other in zip(leaves, others, strict=True) if other is not None]
-
-
-def _traced_for(spec: Any, step: Any) -> Any:
-    """A retake must know no more of a batch's shape than the first attempt did.
-
-    Keras weighs each output's logged loss by the size of the batch, or by 1 if that is unknown.
-    """
-    return step.get_concrete_function(spec)
+def _with_status(
+    step: StepFunction, attempts: Attempts | None, watched: Sequence[keras.Variable], batch: Any
+) -> tuple[Any, tf.Tensor | None]:
+    """The logs, and one vector: whether the step was refused, and then the watched entries."""
+    logs = step(batch)
+    is_refused = attempts.was_refused() if attempts else None
+    if is_refused is None and not watched:
+        return logs, None
+    entries = [tf.reshape(variable.value, [-1])[0] for variable in watched]
+    entries = [False if is_refused is None else is_refused, *entries]
+    return logs, tf.stack([tf.cast(entry, tf.float64) for entry in entries])

@@ -79,6 +79,15 @@ class OuterRule:
             *(tf.where(evidence.applied, a, s) for a, s in zip(applied, skipped, strict=True))
         )
 
+    def next_counts(self, state: OuterState, applied: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The fields that move in a step which has no use for the scale."""
+        skips = tf.cast(~applied, tf.int64)
+        return {
+            "step_counter": (state.step_counter + 1) % self.growth_steps * (1 - skips),
+            "skipped_steps": state.skipped_steps + skips,
+            "consecutive_skips": (state.consecutive_skips + 1) * skips,
+        }
+
     def _after_applied(self, state: OuterState, evidence: Evidence) -> OuterState:
         zero, used = tf.zeros_like(state.step_counter), state.dynamic_scale
         grows = state.step_counter + 1 >= self.growth_steps

@@ -106,12 +106,14 @@ class Scaler(abc.ABC):
         """Moves the outer scale and the counters. A scaler with more to move calls this too."""
         loss_is_finite = observation.loss <= FINITE_LOSS
         evidence = Evidence(loss_is_finite=loss_is_finite, **outcome._asdict())
-        following = self.outer_rule().next_state(state := self.outer_state(), evidence)
-        if not self.demand.is_needed:
-            following = following._replace(dynamic_scale=state.dynamic_scale)
+        rule, state = self.outer_rule(), self.outer_state()
+        if self.demand.is_needed:
+            following = rule.next_state(state, evidence)._asdict()
+        else:
+            following = rule.next_counts(state, outcome.applied)
         # Compute the state as two vectors. Otherwise XLA launches two kernels for each value.
-        for dtype in (tf.float32, tf.int64):
-            values = {name: v for name, v in following._asdict().items() if v.dtype == dtype}
+        for dtype in dict.fromkeys(value.dtype for value in following.values()):
+            values = {name: v for name, v in following.items() if v.dtype == dtype}
             vector = tf_xla.optimization_barrier(tf.stack(list(values.values())))
             for name, value in zip(values, tf.unstack(vector), strict=True):
                 # The maximum changes nothing, but has the slices share one kernel.

@@ -28,9 +28,12 @@ class Judge(Protocol):
     """Refuses a step for a cause that its gradients do not show, as delayed scaling does."""
 
     def observe(
-        self, gradients: Sequence[Any], variables: Sequence[Any]
+        self, gradients: Sequence[Any], variables: Sequence[Any], is_alone: bool
     ) -> tuple[Sequence[Any], Any] | None:
-        """The gradients to apply, and an observation as a scaler's. None if it has no part here."""
+        """The gradients to apply, and an observation as a scaler's. None if it has no part here.
+
+        Unless this replica `is_alone`, all must give the same kind of answer.
+        """
 
     def update(self, observation: Any) -> tf.Tensor:
         """Learns from what all replicas have observed, and returns whether the step counts."""
@@ -67,10 +70,10 @@ class Step:
         """The part that each replica runs on its own. It goes on in `_finish`."""
         gradients = self.scaler.unscale(raw, variables) if are_scaled else without_factors(raw)
         gradients = [g and g.prepared_for(v) for g, v in zip(gradients, variables, strict=True)]
-        gradients, of_judge = self._show_to_judge(gradients, variables)
+        group = self._choose_group()
+        gradients, of_judge = self._show_to_judge(group, gradients, variables)
         observation = (self.scaler.take_observation(), of_judge)
 
-        group = self._choose_group()
         finish = functools.partial(self._finish, inner, group, variables)
         if group.needs_split and split.can_defer():
             true = map_present(Gradient.unscaled, gradients)
@@ -106,11 +109,14 @@ class Step:
             outcome = run(apply_if_finite, inner, gradients, variables, allowed)
         run(self.scaler.update, of_scaler, outcome)
 
-    def _show_to_judge(self, gradients: Gradients, variables: list[Any]) -> tuple[Gradients, Any]:
+    def _show_to_judge(
+        self, group: Group, gradients: Gradients, variables: list[Any]
+    ) -> tuple[Gradients, Any]:
         """Also the judge's observation, which is empty if there is none."""
         present = {i: gradient for i, gradient in enumerate(gradients) if gradient}
         given = [g.tensor for g in present.values()], [variables[i] for i in present]
-        if not (found := self.judge and self.judge.observe(*given)):
+        is_alone = isinstance(group, groups.SingleReplica)
+        if not (found := self.judge and self.judge.observe(*given, is_alone)):
             return gradients, ()
         tensors, observation = found
         for (i, gradient), tensor in zip(present.items(), tensors, strict=True):

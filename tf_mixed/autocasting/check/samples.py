@@ -11,15 +11,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed.autocasting import marking
+from tf_mixed.autocasting import marking, occasions
 from tf_mixed.autocasting.check import messages, subjects
 from tf_mixed.autocasting.check.checker import Checker, IncomparableError
 from tf_mixed.compare import batches, isolated, probe
 from tf_mixed.compare.batches import Batch
-from tf_mixed.compat import keras_layers, keras_models
+from tf_mixed.compat import keras_layers, keras_models, tf_xla
 from tf_mixed.errors import UserError
+from tf_mixed.fit import guards
 
 _FIRST_ROWS, _MOST_ROWS, _MOST_BATCHES = 8, 256, 8
+_OF_FIT = 32  # its default batch size
 _MOST_TERMS, _MOST_BYTES = 5 * 10**10, 2**27  # in the products of all further examples
 
 
@@ -84,6 +86,25 @@ def check(model: keras.Layer, data: list[Batch] | Batch, first: Batch) -> str:
         marking.leave_in_float32(model)
         return messages.of_failure(str(error))
     return messages.of_faults(model, faults)
+
+
+def trace_for_summary(model: keras.Layer, data: list[Batch] | Batch, first: Batch) -> None:
+    """Has the summary show how the model would train on such data."""
+    if isinstance(data, Batch) and first.size < data.size and not batches.fixed_size(model):
+        first = batches.checked(model, batches.rows_of(data, np.arange(min(data.size, _OF_FIT))))
+
+    def call(x: Any) -> Any:
+        with tf.GradientTape():
+            return model(x, training=True)
+
+    # On a GPU, `compile` will choose XLA for most models.
+    is_plain = isinstance(model, keras.Model) and model.compiled and not model.jit_compile
+    with occasions.on(occasions.Occasion(guards.TRAIN, first.size, first.size)):
+        with contextlib.suppress(Exception):
+            with contextlib.nullcontext() if is_plain else tf_xla.compiled_later():
+                probe.traced(model, call, first.x)
+            return
+        probe.trace_or_run(model, first.x, training=True)
 
 
 def _further(checker: Checker, data: list[Batch] | Batch, first: Batch) -> Iterator[Batch]:

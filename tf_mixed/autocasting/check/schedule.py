@@ -6,7 +6,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, final
+from typing import Any, cast, final
 
 import keras
 import tensorflow as tf
@@ -37,7 +37,7 @@ Gather = Callable[[Any], list[Any]]  # from a value to that of each rank
 
 @final
 class Schedule:
-    """The checks of one way to run a model, since the last `autocast`. It is a `guards.Guard`.
+    """The checks of one way to run a model, since the last `autocast`.
 
     Each rank compares by itself, and they share only what they have found. So none can wait for
     another that has failed.
@@ -61,9 +61,6 @@ class Schedule:
 
     def begin_call(self) -> None:
         self._calls, self._is_beginning = self._calls + 1, True
-
-    def count(self, steps: int) -> None:
-        self.steps += steps
 
     def needs_batch(self) -> bool:
         """Under Horovod, the ranks ask this together, and get the same answer."""
@@ -91,18 +88,20 @@ class Schedule:
         return is_new
 
     @contextlib.contextmanager
-    def around(self, data: Any) -> Iterator[None]:
-        """Goes around a step. If that fails, as on a wrong shape, its check has not counted."""
+    def around(self, data: Any, steps: int) -> Iterator[None]:
+        """Goes around steps. If they fail, as on a wrong shape, their check has not counted."""
         with contextlib.ExitStack() as stack:
             with self._lock:  # another thread's step waits for the verdict
-                if failure := self._check_now(data) if self.needs_batch() else "":
+                is_due = data is not None and self.needs_batch()
+                if failure := self._check_now(data) if is_due else "":
                     stack.enter_context(transactions.undone(only_on_error=True))
                     marking.leave_in_float32(self.model)
             try:
                 yield
             except Exception:
-                self._due = self.steps
+                self._due = self.steps if is_due else self._due
                 raise
+        self.steps += steps
         if failure:
             self._say(messages.of_failure(failure))
 
@@ -163,12 +162,12 @@ _CHECKS = {
 }
 
 
-def guard(model: keras.Model, function: str) -> None:
-    """Puts the check before one of the model's functions, unless it stands there."""
-    known = hooks.guard_of(model, function)
-    is_current = isinstance(known, Schedule) and known.setting == marking.calls_behind(model)
-    if is_current or not marking.wants_check(model):
-        return
+def for_function(model: keras.Model, function: str, known: Any) -> Schedule | None:
+    """That of one of the model's functions. It is the `known` one, unless that is out of date."""
+    if known and known.setting == marking.calls_behind(model):
+        return cast("Schedule", known)
+    if not marking.wants_check(model):
+        return None
 
     def ranks() -> Gather | None:
         """Only `fit` keeps ranks in lockstep. A rank may evaluate or predict alone."""
@@ -176,7 +175,7 @@ def guard(model: keras.Model, function: str) -> None:
         return next(filter(None, (client.gather for client in clients)), None)
 
     is_compiled = bool(model.jit_compile) and not model.run_eagerly
-    hooks.set_guard(model, function, Schedule(model, _CHECKS[function], ranks, is_compiled))
+    return Schedule(model, _CHECKS[function], ranks, is_compiled)
 
 
 def autocast_check(model: keras.Layer, compute_loss: Callable[..., Any], *data: Any) -> None:
@@ -205,8 +204,8 @@ def autocast_check(model: keras.Layer, compute_loss: Callable[..., Any], *data: 
     if schedule is None or schedule.setting != marking.calls_behind(model):
         schedule = vars(model)[_OF_LOOP] = Schedule(model, _check_loop, lambda: world.gather, True)
         schedule.begin_call()
-    with schedule.around((compute_loss, data)):
-        schedule.count(1)
+    with schedule.around((compute_loss, data), 1):
+        pass
 
 
 def _check_loop(checker: Checker, step: tuple[Callable[..., Any], Any]) -> list[Fault]:

@@ -115,7 +115,3 @@ def count(tensor: tf.Tensor, axes: Sequence[int]) -> tf.Tensor | float:
         return float(max(math.prod(lengths), 1))
     known = tf.cast(tf.gather(tf.shape(tensor), list(axes)), tf.float32)
     return tf.maximum(tf.reduce_prod(known), 1.0)
-
-
-def entry(vector: tf.Tensor, index: int) -> tf.Tensor:
-    return tf.reshape(tf.slice(vector, [index], [1]), [])

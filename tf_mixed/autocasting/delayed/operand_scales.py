@@ -13,7 +13,7 @@ an embedding or an expert may get nothing else, and a mask may drop the others o
 shows in the weights' gradients, which `results.py` judges.
 
 An operand's *divisor* is what would bring its largest slice to its target. It rises at once, and
-falls by `DECAY` per step. After an unsound step, it is what that step saw.
+falls by `DECAY` per step. For a retake, it is what the unsound step saw.
 """
 
 from __future__ import annotations
@@ -232,10 +232,9 @@ def _maxima(values: tf.Tensor, places: Sequence[int], length: int) -> tf.Tensor:
     return tf.reduce_max(tf.gather(tf.concat([values, [0.0]], 0), table), 1)
 
 
-def next_divisors(divisors: tf.Tensor, observation: StepObservation) -> tf.Tensor:
-    seen = observation.divisors
-    floor = tf.where(tf.reduce_max(observation.is_unsound) > 0, 0.0, DECAY) * divisors
-    following = tf.where(seen > 0, tf.maximum(seen, floor), divisors)
+def next_divisors(divisors: tf.Tensor, seen: tf.Tensor) -> tf.Tensor:
+    """Those that follow a sound step."""
+    following = tf.where(seen > 0, tf.maximum(seen, DECAY * divisors), divisors)
     return tf.clip_by_value(following, 1 / LARGEST_DIVISOR, LARGEST_DIVISOR)
 
 

@@ -25,7 +25,7 @@ from tf_mixed.autocasting.delayed.operand_scales import MEASURE, MEASURE_ALL
 from tf_mixed.autocasting.delayed.scale_history import Retakes, ScaleHistory
 from tf_mixed.autocasting.delayed.tracking import AS_IN_ANY_LOOP, Measured, ScaleTracker
 from tf_mixed.compare import modes
-from tf_mixed.compat import keras_layers, keras_models
+from tf_mixed.compat import keras_layers, keras_models, tf_graphs
 from tf_mixed.fit import hooks, rollback
 from tf_mixed.fit.rollback import StepFunction
 from tf_mixed.fit.runner import TrainFunction
@@ -67,22 +67,22 @@ class Retaker:
         self._programs: dict[Measured, StepFunction] = {}
         self._changes = 0
 
-    def was_refused(self) -> tf.Tensor:
-        return self._history.was_unsound()
+    def was_refused(self) -> tf.Tensor | None:
+        is_judged = tf_graphs.uses(tf_graphs.current_graph(), self._history.report)
+        return self._history.was_unsound() if is_judged else None
 
     def __call__(self) -> Iterator[StepFunction]:
         history = self._history
-        start = history.divisors.value.numpy()
-        yield self._program(Measured.of(start[-1]))
-        if not (report := history.report.numpy())[-1].any():
-            return
+        yield self._program(history.measured())
+        start = history.divisors.value.numpy()  # a refused step has left them as they were
         step = applied_steps(self._optimizer) + skipped_steps(self._optimizer)
         known = (start, _with_retake(history.read_retakes(), step), self._changes)
         # Ranks whose histories differ, as when only one has loaded a file, must still act alike.
         group = step_of(self._optimizer).group
         start, retakes, self._changes = group.value_of_first(known) if group else known
         state, attempts, is_first = start, 1, (start[:-1] == 1).all()
-        while report[-1].any():
+        while True:
+            report = history.report.numpy()
             cures, state = report[-1], state.copy()
             before, seen = state[:-1].copy(), report[:-1]
             state[:-1] = operand_scales.divisors_for_retake(before, seen)
@@ -102,14 +102,10 @@ class Retaker:
                 # Only a verdict could tell whether measuring serves rows so far apart.
                 goes_on = MEASURE_ALL not in cures
             if not goes_on:  # the batch may be an outlier, so forget its scales
-                history.divisors.assign(np.concatenate([start[:-1], state[-1:]]))
-                yield self._program(_FLOAT32)
-                break
-            history.divisors.assign(state)
+                state[:-1] = start[:-1]
+            history.write(state, retakes)
             attempts += 1
-            yield self._program(Measured.of(state[-1]))
-            report = history.report.numpy()
-        history.retakes.assign(retakes)
+            yield self._program(history.measured() if goes_on else _FLOAT32)
 
     def _program(self, measured: Measured) -> StepFunction:
         if measured not in self._programs:
@@ -133,11 +129,11 @@ class Retaker:
 
         def program(batch: Any) -> Any:
             traced, is_fit = trace(usual, batch)
-            if measured.is_float32:
-                return traced()
-            if not is_fit:
+            if not (is_fit or measured.is_float32):
                 return trace(measuring, batch)[0]()
-            return rollback.undone_if(self.was_refused, traced, [history.divisors, history.report])
+            if not tf_graphs.uses(traced.graph, history.report):
+                return traced()
+            return rollback.undone_if(history.was_unsound, traced, history.report)
 
         function: StepFunction = tf.function(program, autograph=False, reduce_retracing=True)
         return function
@@ -172,3 +168,5 @@ def attach(model: keras.Model) -> None:
         return
     if marking.is_on(model, ["float16"]) and (runner := hooks.runner_of(model)).attempts is None:
         runner.attempts = Retaker(model)
+    if isinstance(history := step_of(wrappers[0]).judge, ScaleHistory):
+        history.forget_measured()  # a file or another rank may give it other values

@@ -36,6 +36,7 @@ class ScaleHistory:
         self.divisors, self.retakes = saved[saving.DIVISORS], saved[saving.RETAKES]
         with base.variable_scope_of(optimizer):
             self.report = tf.Variable(tf.zeros(self.divisors.shape), trainable=False)
+        self._measured: tracking.Measured | None = None
 
     @classmethod
     def of(cls, optimizer: base.ScalingOptimizer) -> ScaleHistory:
@@ -43,17 +44,36 @@ class ScaleHistory:
             history = base.step_of(optimizer).judge = cls(optimizer)
         return history
 
+    def measured(self) -> tracking.Measured:
+        """The last row of `divisors`. No step changes it, so it is seldom read."""
+        self._measured = self._measured or tracking.Measured.of(self.divisors.value.numpy()[-1])
+        return self._measured
+
+    def forget_measured(self) -> None:
+        self._measured = None
+
+    def write(self, divisors: np.ndarray, retakes: Retakes) -> None:
+        self.divisors.assign(divisors)
+        self.retakes.assign(retakes)
+        self._measured = tracking.Measured.of(divisors[-1])
+
     def observe(
-        self, gradients: Sequence[Any], variables: Sequence[Any]
+        self, gradients: Sequence[Any], variables: Sequence[Any], is_alone: bool
     ) -> tuple[Sequence[Any], StepObservation] | None:
-        return tracker.close(gradients, variables) if (tracker := tracking.current()) else None
+        if (tracker := tracking.current()) is None:
+            return None
+        gradients, observation = tracker.close(gradients, variables)
+        if observation is None and is_alone:
+            return None
+        return gradients, observation or StepObservation.blank()  # another replica may have one
 
     def update(self, observation: StepObservation) -> tf.Tensor:
         state = tf.convert_to_tensor(self.divisors)
-        following = operand_scales.next_divisors(state[:-1], observation)
-        self.divisors.assign(tf.concat([following, state[-1:]], 0))
+        is_sound = tf.equal(tf.reduce_max(observation.is_unsound), 0.0)
+        following = operand_scales.next_divisors(state[:-1], observation.divisors)
+        self.divisors.assign(tf.concat([tf.where(is_sound, following, state[:-1]), state[-1:]], 0))
         self.report.assign(tf.concat([observation.divisors, observation.is_unsound[None]], 0))
-        return tf.equal(tf.reduce_max(observation.is_unsound), 0.0)
+        return is_sound
 
     def was_unsound(self) -> tf.Tensor:
         return tf.reduce_max(self.report.read_value()[-1]) > 0

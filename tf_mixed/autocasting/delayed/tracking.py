@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast, final
 import numpy as np
 import tensorflow as tf
 
-from tf_mixed import floats
+from tf_mixed import finite, floats
 from tf_mixed.autocasting.delayed import norms, operand_scales, records, reuse
 from tf_mixed.autocasting.delayed.operand_scales import (
     FIRST,
@@ -83,6 +83,7 @@ class ScaleTracker:
 
     def __init__(self, divisors: Any, measured: Measured) -> None:
         self.graph, self.measured = tf_graphs.current_graph(), measured
+        self.can_refuse = measured.can_refuse
         flat = tf.reshape(divisors, [-1])
         self._scales = floats.inverse_power_of_two(flat), floats.floor_to_power_of_two(flat)
         self._count = 0
@@ -108,13 +109,13 @@ class ScaleTracker:
 
     def takes_doubt(self, number: int, doubt: tf.Tensor) -> bool:
         is_late = self.updates or number >= MAX_PRODUCTS
-        if self.measured.can_refuse and not (is_late or self.narrows_anew(number)):
+        if self.can_refuse and not (is_late or self.narrows_anew(number)):
             self._doubts[number] = doubt
         return number in self._doubts
 
     def forward(self, number: int, call: Call, axes: Axes) -> tuple[tf.Tensor, tf.Tensor] | None:
         # A depthwise filter has a slice for each channel, and those often lie far apart.
-        if self._declines(number) or "Depthwise" in call.op_type:
+        if self._declines(number, call) or "Depthwise" in call.op_type:
             return None
         is_weight = list(map(slices.is_weight, call.operands))
         pair, kernel = [], call.operands[1].shape
@@ -171,7 +172,7 @@ class ScaleTracker:
     ) -> tf.Tensor | None:
         """The weight has no scale, and only the product reads it. So the result is judged."""
         data, weight = call.operands
-        if self._declines(number) or (is_gradient and self._has_other(number, data)):
+        if self._declines(number, call) or (is_gradient and self._has_other(number, data)):
             return None
         slot = (GRADIENT if is_gradient else FIRST, number)
         sliced = norms.Sliced(data, axes.kept(0))
@@ -185,9 +186,11 @@ class ScaleTracker:
         )
         return result
 
-    def _declines(self, number: int) -> bool:
+    def _declines(self, number: int, call: Call) -> bool:
         is_measured = number >= MAX_PRODUCTS or number in self.measured.numbers
-        return bool(self.updates) or is_measured or not clusters.will_be_fused()
+        # A CPU compiles no small product, but must still show what a card does with a large one.
+        pays = clusters.will_be_fused() or (finite.on_cpu() and clusters.suits_xla(call))
+        return bool(self.updates) or is_measured or not pays
 
     def _has_other(self, number: int, upstream: tf.Tensor) -> bool:
         """Whether the product has had another gradient. It has a scale for only one."""
@@ -202,10 +205,11 @@ class ScaleTracker:
         key = slot if is_gradient else (_identity_of(wide), repr(sliced[1:]), target)
         if key not in self._operands:
             scale, inverse_scale = (
-                norms.entry(v, operand_scales.place_of(slot)) for v in self._scales
+                tf_xla.entry(v, operand_scales.place_of(slot)) for v in self._scales
             )
             reader = Reader.GRADIENT_PRODUCT if is_gradient else Reader.FORWARD_PRODUCT
-            narrow = norms.narrowed(recompute.copy_for(reader, wide), scale, inverse_scale)
+            given = map(_apart_on_cpu, (recompute.copy_for(reader, wide), scale, inverse_scale))
+            narrow = _apart_on_cpu(norms.narrowed(*given))
             narrow = sliced._replace(tensor=narrow)
             self._operands[key] = OperandRecord(wide, narrow, inverse_scale, target, slot)
             self._by_origin.setdefault(reuse.origin(wide).ref(), self._operands[key])
@@ -252,14 +256,15 @@ class ScaleTracker:
 
     def close(
         self, gradients: Sequence[Any], variables: Sequence[Any]
-    ) -> tuple[Sequence[Any], StepObservation]:
+    ) -> tuple[Sequence[Any], StepObservation | None]:
         """Judges the products that these gradients need. Any later product is measured.
 
         It also returns the gradients to apply, in which a bias has a cheaper one.
         """
         self.updates += 1
         if self.updates > 1 or not self._records:
-            return gradients, StepObservation.blank().with_doubts(self._doubts)
+            doubts = self._doubts
+            return gradients, StepObservation.blank().with_doubts(doubts) if doubts else None
         # A tape also differentiates frozen layers. Their norms would keep those products alive.
         values = list(map(values_of, gradients))
         needed = walk.ancestors((g.op for g in values), set(self.graph.get_operations()))
@@ -281,6 +286,11 @@ class ScaleTracker:
         ends = [*(t.op for t in self.graph.outputs), *tf_graphs.side_effects(self.graph)]
         used = walk.ancestors(ends, set(self.graph.get_operations()))
         return not any(record.result.op in used for record in self._unjudged)
+
+
+def _apart_on_cpu(tensor: tf.Tensor) -> tf.Tensor:
+    """For a CPU, XLA would repeat the narrowing in each reader, and compile each of those."""
+    return tf_xla.optimization_barrier(tensor) if finite.on_cpu() else tensor
 
 
 def _identity_of(tensor: tf.Tensor) -> Hashable:

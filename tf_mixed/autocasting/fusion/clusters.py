@@ -16,6 +16,7 @@ from collections.abc import Container
 import tensorflow as tf
 
 from tf_mixed import devices, finite
+from tf_mixed.autocasting import occasions
 from tf_mixed.compat import tf_graphs, tf_xla
 from tf_mixed.graph import op_types, walk
 from tf_mixed.graph.call import Call
@@ -48,9 +49,15 @@ def could_fuse(call: Call, seen: set[str]) -> bool:
     if tf.executing_eagerly() or will_be_fused():
         return will_be_fused()
     # Each new shape costs a compilation, so leave it where lengths vary, or traces keep coming.
-    has_fixed_lengths = all(shape[1:].is_fully_defined() for shape in _shapes_of(call))
-    has_few_traces = len(seen) < _MOST_TRACES or str(_shapes_of(call)) in seen
-    return devices.may_use_xla() and has_fixed_lengths and has_few_traces
+    shapes, occasion = _shapes_of(call), occasions.current()
+    has_few_traces = len(seen) < _MOST_TRACES or str(shapes) in seen
+    may_wait = not occasion or occasion.may_compile(all(x.is_fully_defined() for x in shapes))
+    return suits_xla(call) and has_few_traces and may_wait
+
+
+def suits_xla(call: Call) -> bool:
+    """Whether XLA may be used, and only the size of the batch can change."""
+    return devices.may_use_xla() and all(shape[1:].is_fully_defined() for shape in _shapes_of(call))
 
 
 def fuse_if_possible(call: Call, seen: set[str]) -> None:

@@ -17,26 +17,19 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_mixed import finite, floats, scopes
+from tf_mixed.autocasting.fusion import clusters
 from tf_mixed.autocasting.products import callers
 from tf_mixed.autocasting.products.callers import Requester
 from tf_mixed.compat import patches, tf_traces
 from tf_mixed.graph.call import Call
 from tf_mixed.graph.op_types import PRODUCTS
 
-_IS_UNCOMPILED = contextvars.ContextVar("is_uncompiled", default=False)
-
-
-def uncompiled() -> contextlib.AbstractContextManager[None]:
-    """For a graph that TensorFlow's own kernels will run, as they run eager code."""
-    return scopes.assigned(_IS_UNCOMPILED, True)
-
 
 def run(call: Call, operands: Sequence[tf.Tensor] | None = None) -> tf.Tensor:
     """TensorFlow's own op, on the given operands or on those of the call."""
     operands = call.operands if operands is None else operands
     # A card sums in float32 and rounds once. A CPU's own kernels are slow, and some sum in float16.
-    is_uncompiled = tf.executing_eagerly() or _IS_UNCOMPILED.get()
-    if operands[0].dtype == tf.float16 and is_uncompiled and finite.on_cpu():
+    if operands[0].dtype == tf.float16 and finite.on_cpu() and not clusters.will_be_fused():
         return tf.cast(run(call, [tf.cast(x, tf.float32) for x in operands]), tf.float16)
     given = dict(zip(call.positions, operands, strict=True))
     inputs = [given.get(position, value) for position, value in enumerate(call.inputs)]

@@ -19,6 +19,7 @@ class DelayedScales(Protocol):
     """Serves one traced step. It declines a product by returning None, and that is measured."""
 
     graph: tf.Graph
+    can_refuse: bool  # False for a step that cannot be retaken, and so measures all products
 
     def next_number(self) -> int:
         """Products that stay in float32 take one too, so that no number depends on a shape."""

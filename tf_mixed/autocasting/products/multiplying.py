@@ -129,7 +129,7 @@ def multiply(
         settings = {
             "dtype": dtype.name,
             "op": call.op_type,
-            "attributes": (call if tf.executing_eagerly() else Call.of(product.op)).attributes,
+            "attributes": (call if tf.executing_eagerly() else _made_by(product)).attributes,
             "operands": [operand[2:] for operand in narrowed],
             "result": axes.in_result([operand.scale_axes for operand in narrowed]),
             "number": number if found or not narrowed else None,
@@ -137,6 +137,10 @@ def multiply(
         }
         saved = [tensor for operand in narrowed for tensor in operand[:2]]
         return gradients.attach(_RULE, settings, result, inputs, saved)
+
+
+def _made_by(product: tf.Tensor) -> Call:
+    return Call.of(product.op.inputs[0].op if product.op.type == "Cast" else product.op)
 
 
 def with_known_width(call: Call) -> Call:

@@ -21,7 +21,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla import xla_data_pb2
 
-from tf_mixed import finite, floats
+from tf_mixed import floats
 from tf_mixed.autocasting import gradients
 from tf_mixed.autocasting.fusion import clusters, recompute
 from tf_mixed.autocasting.products import calls, delayed_scales, operands, switches
@@ -104,8 +104,6 @@ def _switched(switch: Switch, call: Call, is_gradient: bool) -> tf.Tensor:
 
 def _run(call: Call, pair: Sequence[tf.Tensor]) -> tf.Tensor:
     """XLA would join the products that share their data, and copy their weights to do so."""
-    if pair[0].dtype == tf.float16 and finite.on_cpu() and not clusters.will_be_fused():
-        return tf.cast(_run(call, list(map(floats.widened, pair))), tf.float16)  # as a card sums
     return calls.run(call, pair if pair[0].dtype == tf.float32 else tf_xla.shared_barrier(pair))
 
 

@@ -6,7 +6,8 @@ Each branches on its *share*, one entry of a vector that the graph is given:
     1           the float16 product, with the scales that a step would measure
     any other   the float32 product, plus that share of the float16 one's error
 
-The branches are traced for operands of any size, so like products have them in common.
+The branches are traced for operands of any size, so like products have them in common. That also
+serves a step which a CPU runs without XLA: each product is one op to trace, and not a hundred.
 """
 
 from __future__ import annotations
@@ -21,13 +22,13 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tf_mixed import scopes
-from tf_mixed.autocasting.products import calls
 
 Product = Callable[..., tf.Tensor]  # of a call's inputs
 
 _SHARES = contextvars.ContextVar[tuple[tf.Tensor, tf.Tensor]]("shares")  # after their branches
 _BRANCHES: dict[str, list[Any]] = {}
 _LOCK = threading.Lock()
+_KEPT_WHOLE = {"_noinline": True}  # or Grappler would copy a branch to each of its calls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +42,12 @@ class Switch:
         return str(self.number)
 
 
+ALWAYS_NARROW = Switch(-1)  # it has no share, and nor has its gradient
 Precision: TypeAlias = tf.DType | Switch
 
 
 def precision_named(name: str, of_gradient: bool = False) -> Precision:
-    return Switch(int(name) | of_gradient) if name.isdigit() else tf.as_dtype(name)
+    return Switch(int(name) | of_gradient) if name.lstrip("-").isdigit() else tf.as_dtype(name)
 
 
 def set_by(shares: tf.Tensor) -> contextlib.AbstractContextManager[None]:
@@ -67,6 +69,9 @@ def either(
         if (text := repr((key, specs))) not in _BRANCHES:
             # In a new context, the branches know nothing of the model that first needs them.
             _BRANCHES[text] = contextvars.Context().run(_traced, wide, narrow, specs, are_sizes)
+    if switch == ALWAYS_NARROW:  # it ignores its share. For a constant one, Grappler would copy it.
+        rounded = _BRANCHES[text][1]
+        return tf.raw_ops.PartitionedCall(args=[given[0], *given], Tout=[tf.float32], f=rounded)[0]
     number = tf.constant(switch.number)
     index, share = (tf.raw_ops.Gather(params=x, indices=number) for x in _SHARES.get())
     # `tf.switch_case` would trace the branches anew, and have them copied into the graph.
@@ -84,15 +89,14 @@ def _traced(
     wide: Product, narrow: Product, specs: list[tf.TensorSpec], are_sizes: list[bool]
 ) -> list[Any]:
     def trace(function: Product) -> Any:
-        traceable = tf.function(function, autograph=False)
-        return traceable.get_concrete_function(tf.TensorSpec([]), *specs)
+        traceable = tf.function(function, autograph=False, experimental_attributes=_KEPT_WHOLE)
+        return traceable.get_concrete_function(tf.TensorSpec(None), *specs)
 
     def inputs(given: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         pairs = zip(given, are_sizes, strict=True)
         return [tf.shape(x)[:-1] if is_sizes else x for x, is_sizes in pairs]
 
-    with calls.uncompiled():
-        exact = trace(lambda share, *given: wide(*inputs(given)))
-        rounded = trace(lambda share, *given: narrow(*inputs(given)))
+    exact = trace(lambda share, *given: wide(*inputs(given)))
+    rounded = trace(lambda share, *given: narrow(*inputs(given)))
     mixed = trace(lambda s, *x: (value := exact(s, *x)) + s * (rounded(s, *x) - value))
     return [exact, rounded, mixed]
