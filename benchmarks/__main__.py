@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from benchmarks.counts import export, replay
 from benchmarks.quality import accuracy, checks, retakes, training
-from benchmarks.speed import network, ranks, startup, steps, update
+from benchmarks.speed import first_steps, host, network, ranks, startup, steps, update
 
 
 def bytes_moved() -> None:
@@ -36,7 +36,10 @@ PARTS = {
     "bytes": bytes_moved,
     "callbacks": steps.callbacks,
     "first-step": startup.first_step,
-    "first-autocast-step": startup.first_autocast_step,
+    "first-autocast-step": first_steps.small_models,
+    "depth": first_steps.deep_models,
+    "host": host.steps,
+    "serving": host.serving,
     "custom-steps": startup.custom_steps,
     "tracing": startup.tracing,
     "diagnose": startup.diagnosis,

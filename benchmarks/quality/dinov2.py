@@ -13,7 +13,6 @@ from sklearn import datasets
 
 import tf_mixed
 from benchmarks.common import measuring
-from tf_mixed.compare import modes
 
 
 def main() -> None:
@@ -24,9 +23,8 @@ def main() -> None:
     x = {"images": np.float32((photos / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225])}
     exact = model(x)
     for sample in (None, x):
-        tf_mixed.autocast(model, sample)
-        with modes.cost_ignored():  # as in a compiled step on a card
-            error = measuring.worst_error([model(x)], [exact])
+        tf_mixed.autocast(model, sample, products="all")  # as in a compiled step on a card
+        error = measuring.worst_error([model(x)], [exact])
         count = tf_mixed.autocast_summary(model).splitlines()[-1]
         print(f"{'With' if sample else 'Without'} a sample, the output is {error:.2%} off. {count}")
 

@@ -34,8 +34,8 @@ def _timed(function: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def _first_step(method: str, xla: bool = True, name: str = "resnet50") -> float:
-    build = functools.partial(workloads.MODELS[name], False)
+def _first_step(method: str, xla: bool = True) -> float:
+    build = functools.partial(workloads.resnet50, False)
     model, batch = workloads.compiled(build, method, jit_compile=xla)
     stepper = workloads.Stepper.of(model, batch)
     seconds = _timed(stepper)
@@ -78,13 +78,6 @@ def _show(title: str, results: dict[str, tuple[float, float]]) -> None:
 def first_step() -> None:
     methods = ("stock", "dynamic", "per-layer")
     _show("first step of ResNet-50", {method: _isolated(_first_step, method) for method in methods})
-
-
-def first_autocast_step() -> None:
-    methods = ("stock", "autocast")
-    rounds = [[_isolated(_first_step, m, True, "gated") for m in methods] for _ in range(3)]
-    medians = map(tuple, np.median(rounds, axis=0))
-    _show("first step of a tiny Llama, median of 3", dict(zip(methods, medians, strict=True)))
 
 
 def custom_steps() -> None:

@@ -132,6 +132,18 @@ def chain(depth: int) -> Workload:
     return keras.Model(inputs, hidden), x, y
 
 
+def dense_blocks(depth: int, width: int = 64) -> Workload:
+    """Each layer adds to a running sum."""
+    sys.setrecursionlimit(max(1000, 20 * depth))
+    inputs = hidden = keras.Input((width,))
+    for _ in range(depth):
+        small = keras.initializers.VarianceScaling(1 / depth**2)
+        hidden = hidden + layers.Dense(width, "relu", kernel_initializer=small)(hidden)
+    random = np.random.default_rng(0)
+    x, y = random.standard_normal((32, width), dtype="float32"), random.integers(0, 10, 32)
+    return keras.Model(inputs, layers.Dense(10)(hidden)), x, y
+
+
 # `large` asks for the size that suits a GPU.
 MODELS: dict[str, Callable[[bool], Workload]] = {
     "convnet": convnet,

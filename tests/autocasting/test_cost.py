@@ -9,16 +9,16 @@ from keras import layers
 import tf_mixed
 from benchmarks.zoo import models
 from tests.helpers import cases, tools
-from tf_mixed import devices, finite
+from tf_mixed import devices
 from tf_mixed.autocasting.fusion import clusters
-from tf_mixed.compare import modes
 from tf_mixed.graph import walk
 
 X = models.normal(8, 6, 16)
 
 
 def small():
-    return tf_mixed.autocast(keras.Sequential([layers.Dense(16, "tanh"), layers.Dense(4)]))
+    model = keras.Sequential([layers.Dense(16, "tanh"), layers.Dense(4)])
+    return tf_mixed.autocast(model, products="all")
 
 
 def is_marked(model, shape):
@@ -36,6 +36,25 @@ def test_a_plain_graph_runs_its_products_in_clusters_unless_xla_is_off(monkeypat
     assert "_XlaRun" in ran()
     monkeypatch.setenv(devices.NO_XLA, "1")
     assert not any("Xla" in op for op in ran())
+
+
+@pytest.mark.parametrize(("rows", "marked"), [(8, False), (2**18, True)])
+def test_only_a_large_product_is_worth_a_compilation(rows, marked):
+    (layer := layers.Dense(16)).build((None, 16))
+    assert is_marked(tf_mixed.autocast(layer), [rows, 16]) == marked
+
+
+def test_deterministic_ops_leave_the_backward_pass_in_its_clusters():
+    def ran():
+        block = [layers.Conv2D(4, 3, activation="tanh"), layers.MaxPooling2D()]
+        model = keras.Sequential([keras.Input((8, 8, 4)), *block, layers.Conv2D(4, 3)])
+        tf_mixed.autocast(model, products="all")
+        return tools.executed_ops(lambda: tf.function(cases.answers)(model, tf.ones([2, 8, 8, 4])))
+
+    with tools.deterministic():
+        found = ran()
+    assert {"_XlaRun", "MaxPoolGrad"} <= found and "Conv2DBackpropFilter" not in found
+    assert "MaxPoolGrad" not in ran()
 
 
 def test_lengths_that_keep_changing_are_not_compiled_without_end():
@@ -74,9 +93,8 @@ def test_nothing_is_measured_in_float64(xla):
     ],
 )
 def test_on_a_card_a_product_that_cannot_gain_stays_in_float32(shape, mode, reason, monkeypatch):
-    monkeypatch.setattr(finite, "on_cpu", lambda: False)
     monkeypatch.setattr(devices, "may_use_xla", lambda: mode != "no XLA")
-    layer = tf_mixed.autocast(layers.Dense(2048, kernel_initializer="zeros"))
+    layer = tf_mixed.autocast(layers.Dense(2048, kernel_initializer="zeros"), products="gpu")
     layer.build(shape)
 
     def summary():
@@ -85,8 +103,8 @@ def test_on_a_card_a_product_that_cannot_gain_stays_in_float32(shape, mode, reas
         return tf_mixed.autocast_summary(layer)
 
     assert reason in summary()
-    with modes.cost_ignored():
-        assert "1 of 1 products" in summary()
+    tf_mixed.autocast(layer, products="all")
+    assert "1 of 1 products" in summary()
 
 
 @pytest.mark.parametrize(("width", "count"), [(64, 1), (4100, 0)])
@@ -94,3 +112,15 @@ def test_on_a_cpu_only_a_large_model_generates_in_float32(width, count):
     layer = tf_mixed.autocast(layers.Dense(width, kernel_initializer="zeros"))
     layer(np.ones((1, 1, width), "float32"))
     assert f"{count} of 1 products" in tf_mixed.autocast_summary(layer)
+
+
+def test_the_environment_gives_the_default_choice(monkeypatch):
+    def count(**how):
+        tf_mixed.autocast(layer := layers.Dense(4), **how)(X)
+        return tf_mixed.autocast_summary(layer).splitlines()[-1][:6]
+
+    monkeypatch.setenv("TF_MIXED_PRODUCTS", "gpu")
+    assert (count(), count(products="auto")) == ("0 of 1", "1 of 1")
+    monkeypatch.setenv("TF_MIXED_PRODUCTS", "T4")
+    with pytest.raises(ValueError, match=r"TF_MIXED_PRODUCTS, must be .* Received: 'T4'"):
+        count()

@@ -25,6 +25,12 @@ Row = collections.namedtuple("Row", "layer op operands forward backward reason",
 _PRODUCT = re.compile(r"MatMul|Einsum|Conv(?!ert)|Dot|CudnnRNN|BlockLSTM|BlockCell")
 
 
+@pytest.fixture(autouse=True)
+def compiles_small_products(monkeypatch):
+    """Otherwise a CPU would round their operands to float16, and multiply in float32."""
+    monkeypatch.setenv("TF_MIXED_PRODUCTS", "all")
+
+
 def rows_of(model):
     _, *lines, total = tf_mixed.autocast_summary(model).splitlines()
     rows = [Row(*re.split(r"  +", line)) for line in lines]
@@ -173,7 +179,7 @@ def test_cudnn_s_fused_op(recurrent, monkeypatch):
 def test_a_layer_can_be_kept_and_the_summary_says_why():
     block = Custom(lambda self, x: self.part(x), "block", part=dense("part"))
     model, x = chain(X[:, :3], dense("thin"), block, dense("plain"))
-    assert "No product has run" in tf_mixed.autocast_summary(model)
+    assert "No product has run" in tf_mixed.autocast_summary(tf_mixed.autocast(model))
     thin, part, plain, _ = rows_of(tf_mixed.autocast(model, x, keep_float32="block"))
     assert "only 3 terms" in thin.reason and "keep_float32" in part.reason
     assert plain == Row("plain", "MatMul", "?x16 by 16x16", "float16", "float16")
@@ -235,3 +241,25 @@ def test_a_fused_product_belongs_to_its_layer_in_a_function_and_in_a_part():
         tf_mixed.autocast(model)(x)
         model(x)
         assert [row.layer for row in rows_of(model) if "Sparse" in row.op] == [inner.path]
+
+
+@pytest.mark.parametrize("kind", ["functional", "sequential", "subclassed"])
+def test_it_counts_the_layers_around_a_backbone(kind):
+    backbone = tf_mixed.autocast(keras.Sequential([keras.Input(X.shape[1:]), dense("inside")]))
+    parts = keras.Sequential([backbone, dense("new"), layers.Dense(4)])
+    if kind == "functional":
+        model = keras.Model(x := keras.Input(X.shape[1:]), parts(x))
+    else:
+        model = parts if kind == "sequential" else Custom(lambda s, x: s.parts(x), parts=parts)
+    model(X)
+    inside, *others = rows_of(model)
+    assert inside.forward == "float16"
+    assert [row.reason for row in others] == ["its layer is outside `autocast`"] * 2
+
+
+def test_it_says_that_a_copy_runs_without_autocast(tmp_path):
+    model = tf_mixed.autocast(chain(X, dense("first"))[0], X)
+    model.save(path := tmp_path / "model.keras")
+    for copy in (keras.models.clone_model(model), keras.models.load_model(path)):
+        copy(X)
+        assert tf_mixed.autocast_summary(copy).startswith("`autocast` is off for this model")

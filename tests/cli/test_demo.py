@@ -17,7 +17,7 @@ from tf_mixed.cli.demo.training import AUTOCAST, FLOAT32, STOCK, Score
 def test_stock_float16_fails_where_one_line_does_not(monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
     command = [Path(sys.executable).with_name("tf-mixed"), "demo", "--steps", "200"]
-    result = tools.run(command, 600, COLUMNS="500")
+    result = tools.run(command, 600, COLUMNS="500", TF_MIXED_PRODUCTS="gpu")
     # On CPUs where TensorFlow uses oneDNN, it says so at any log level.
     logged = [line for line in result.stderr.splitlines() if not re.search("oneDNN|absl::", line)]
     assert (result.returncode, logged) == (0, [])

@@ -80,6 +80,23 @@ def test_a_stored_tensor_reaches_xla_behind_a_barrier():
     assert function(tf.ones(2)).numpy().tolist() == [4, 4]
 
 
+@pytest.mark.parametrize("xla", [False, True])
+def test_an_entry_of_a_vector(xla):
+    assert tf.function(tf_xla.entry, jit_compile=xla)(tf.constant([3.0, 4.0, 5.0]), 1) == 4
+
+
+def test_whether_ops_must_be_deterministic():
+    with tools.deterministic():
+        assert tf_xla.must_be_deterministic()
+    assert not tf_xla.must_be_deterministic()
+
+
+def test_the_variables_that_a_graph_uses():
+    used, spare = tf.Variable(1.0), tf.Variable(1.0)
+    graph = tf.function(lambda: tf.function(lambda: used + 1)()).get_concrete_function().graph
+    assert tf_graphs.uses(graph, used) and not tf_graphs.uses(graph, spare)
+
+
 def test_a_body_belongs_to_its_function_s_graph():
     found = []
 

@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.framework import config
 
 import tf_mixed
 from benchmarks.common.measuring import (  # noqa: F401  (tests take them from here)
@@ -78,6 +79,15 @@ def ignoring(message):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", f".*{message}")
         yield
+
+
+@contextlib.contextmanager
+def deterministic():
+    config.enable_op_determinism()
+    try:
+        yield
+    finally:
+        config.disable_op_determinism()
 
 
 class Toy:

@@ -47,7 +47,7 @@ class LayerSetting:
     dtype: str
     reason: str  # why that is float32
     check: bool
-    chooser: payoff.Chooser  # one for each call of `autocast`
+    estimator: payoff.Estimator  # one for each call of `autocast`
     kept: frozenset[tuple[int, bool]] = frozenset()  # the products that rounding harms, as in an id
     marked_shapes: set[str] = dataclasses.field(default_factory=set)  # for `clusters`
     version: tf_traces.Version = dataclasses.field(default_factory=tf_traces.Version, init=False)
@@ -78,7 +78,7 @@ def _decision(
     found = payoff.Payoff(reason)
     if not reason:
         can_fuse = clusters.could_fuse(call, setting.marked_shapes)
-        found = setting.chooser.payoff(call, can_fuse, **of_payoff)
+        found = setting.estimator.payoff(call, can_fuse, **of_payoff)
     if reason := found.reason or ("its rounding does harm" if is_kept else ""):
         return Decision(call.op_type, operands, "float32", "float32", reason)
     op_type, dtype = "MatMul" if multiplying.is_flattened(call) else call.op_type, setting.dtype

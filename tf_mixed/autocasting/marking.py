@@ -72,7 +72,7 @@ def wants_check(model: keras.Layer) -> bool:
 
 def calls_behind(model: keras.Layer) -> set[object]:
     """It changes with each `set_dtype` of the model or of a part."""
-    return {setting.chooser for setting in _settings_in(model).values()}
+    return {setting.estimator for setting in _settings_in(model).values()}
 
 
 def kept_products(model: keras.Layer) -> list[ProductId]:
@@ -108,7 +108,7 @@ def set_dtype(
     """Sets `model` to `dtype`, but for the `chosen` layers and those that preprocess."""
     multiplying.install()
     demand.SELF_SCALING[model] = is_on
-    chooser = payoff.Chooser(model, products)
+    estimator = payoff.Estimator(model, products)
     kept, preprocessing = map(_with_parts, (chosen, keras_layers.preprocessing_layers(model)))
     is_replaced = functools.cache(lambda owner: model in _with_parts([owner]))
     for layer in keras_layers.all_layers(model):
@@ -119,7 +119,7 @@ def set_dtype(
         reason = "it preprocesses" if layer in preprocessing else ""
         reason = "it is in `keep_float32`" if chosen_by else reason
         reason = "autocast is off" if dtype == "float32" else reason
-        setting = LayerSetting("float32" if reason else dtype, reason, check, chooser)
+        setting = LayerSetting("float32" if reason else dtype, reason, check, estimator)
         _set_mark(layer, _Mark(setting, ProductLog(), tuple(chosen_by)))
         for name in _METHODS:
             if not isinstance(method := getattr(layer, name), _WrappedMethod):

@@ -75,8 +75,9 @@ class ModelCall:
 
 def products_of_others(model: keras.Layer, others: Sequence[keras.Layer]) -> dict[int, Found]:
     """Those of its layers that have no mark, on inputs such as it was built for."""
-    if keras_models.symbolic_inputs(model):
-        call = ModelCall(model, [keras_models.input_structure(model)], {})
+    if flat := keras_models.symbolic_inputs(model):
+        given = keras_models.input_structure(model)  # a sequential model has none
+        call = ModelCall(model, flat if given is None else [given], {})
     else:
         config = model.get_build_config() or {}
         shapes = config.get("shapes_dict", config)

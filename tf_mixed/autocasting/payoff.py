@@ -47,7 +47,7 @@ class Payoff(NamedTuple):
 
 
 @final
-class Chooser:
+class Estimator:
     """Serves one call of `autocast`, whose argument `products` is the `choice`."""
 
     def __init__(self, model: keras.Layer, choice: str) -> None:

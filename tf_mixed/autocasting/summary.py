@@ -114,7 +114,7 @@ def of(model: keras.Layer, marks: Marks) -> str:
         has_run = any(log.latest() for _, log in marks.values())
         return _Table(_OFF if not is_on else _NONE if has_run else _NOT_RUN)
     header = ("layer", "op", "operands", "forward", "backward", "why not autocast")
-    texts = [header, *((layer, *product[: len(header) - 1]) for layer, product in rows)]
+    texts = [header, *((layer, *product[:-1]) for layer, product in rows)]
     cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in texts]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python.framework import config
 from tensorflow.python.ops import control_flow_util
 
 from tf_mixed import scopes
@@ -48,3 +49,8 @@ def entry(vector: tf.Tensor, index: int) -> tf.Tensor:
         return tf.reshape(tf.slice(vector, [index], [1]), [])
     hidden = optimization_barrier(tf.constant([index]))
     return tf.reshape(gen_xla_ops.xla_dynamic_slice(vector, hidden, [1]), [])
+
+
+def must_be_deterministic() -> bool:
+    """As after `enable_op_determinism()`, or with `TF_DETERMINISTIC_OPS=1`."""
+    return bool(config.is_op_determinism_enabled())

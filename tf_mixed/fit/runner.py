@@ -202,7 +202,9 @@ class Runner:
         """It returns to Python only for a step that was refused."""
         left = self.model.steps_per_execution
         while batch is not None:
-            loop = self._graph_loop(next(programs := self._attempts()))
+            loop = self._graph_loop(program := next(programs := self._attempts()))
+            if self.attempts:  # the loop's trace may lack the size by which products are chosen
+                program.get_concrete_function(batch)  # type: ignore[attr-defined]
             done, (logs, status), batch = loop(batch, iterator, tf.constant(left))
             if not self._read(status):
                 break

@@ -37,6 +37,8 @@ _MARKED = {*op_types.FUSIBLE, *op_types.PRODUCTS, *op_types.SHAPE_OPS} | frozens
 )
 # Only its kernel for a CPU refuses a label that is out of range.
 _MARKED_ON_GPU = _MARKED | {"SparseSoftmaxCrossEntropyWithLogits"}
+# XLA refuses these under `enable_op_determinism()`, and with them their whole cluster.
+_NOT_DETERMINISTIC = {"MaxPoolGrad"}
 
 
 def will_be_fused() -> bool:
@@ -69,7 +71,8 @@ def fuse_if_possible(call: Call, seen: set[str]) -> None:
 def mark_graph() -> None:
     if not (tf.executing_eagerly() or will_be_fused()) and devices.may_use_xla():
         marked = _MARKED if finite.on_cpu() else _MARKED_ON_GPU
-        mark_for_xla(tf_graphs.current_graph(), marked)
+        refused = _NOT_DETERMINISTIC if tf_xla.must_be_deterministic() else set()
+        mark_for_xla(tf_graphs.current_graph(), marked - refused)
 
 
 def _shapes_of(call: Call) -> list[tf.TensorShape]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,7 +24,8 @@ class Method(NamedTuple):
 
 FLOAT32 = Method("float32", "float32")
 STOCK = Method("stock float16", "mixed_float16", wrap=keras.optimizers.LossScaleOptimizer)
-AUTOCAST = Method("tf_mixed.autocast", "float32", convert=autocast)
+# On a card, products as small as the demo's would stay in float32, and so show nothing.
+AUTOCAST = Method("tf_mixed.autocast", "float32", functools.partial(autocast, products="all"))
 WRAPPER = Method("tf_mixed's optimizer", "mixed_float16", wrap=AdaptiveLossScaleOptimizer)
 
 

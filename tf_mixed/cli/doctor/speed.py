@@ -1,4 +1,4 @@
-"""Times a training step in each format on the device, and says which to use."""
+"""Times the first step and later ones in each format on the device, and says which to use."""
 
 from __future__ import annotations
 
@@ -34,18 +34,21 @@ _WAYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "stock float16": ("mixed_float16", keras.optimizers.LossScaleOptimizer),
     "bfloat16": ("mixed_bfloat16", lambda inner: inner),
     "wrapper": ("mixed_float16", AdaptiveLossScaleOptimizer),
-    "autocast": ("float32", AdaptiveLossScaleOptimizer),
+    "autocast": ("float32", lambda inner: inner),
 }
 
 
-def _stepper(kind: _Model, way: str, compiled: bool) -> Callable[[], None]:
+def _stepper(kind: _Model, way: str, compiled: bool) -> tuple[Callable[[], None], float]:
+    """Also the seconds of the first step, with its compilation and any check against float32."""
     (policy, wrap), size = _WAYS[way], kind.on_cpu if finite.on_cpu() else kind.on_gpu
     model, batch = training.built(kind.block, policy, compiled, *size)
     if way == "autocast":
         autocast(model)
     optimizer = wrap(keras.optimizers.SGD(1e-4))
     model.compile(optimizer, "mse", jit_compile=compiled, auto_scale_loss=False)
-    model.make_train_function()
+    start = time.perf_counter()
+    model.train_on_batch(*batch)
+    first = time.perf_counter() - start
 
     def steps() -> None:
         for _ in range(_STEPS):
@@ -54,7 +57,7 @@ def _stepper(kind: _Model, way: str, compiled: bool) -> Callable[[], None]:
 
     for _ in range(4):  # until the scales have settled
         steps()
-    return steps
+    return steps, first
 
 
 @final
@@ -66,13 +69,15 @@ class Timings:
         steppers = {way: _stepper(MODELS[model], way, compiled) for way in _WAYS}
         times: dict[str, list[float]] = {way: [] for way in steppers}
         for _ in range(_ROUNDS):
-            for way, steps in steppers.items():
+            for way, (steps, _) in steppers.items():
                 start = time.perf_counter()
                 steps()
                 times[way].append((time.perf_counter() - start) / _STEPS)
         medians = {way: float(np.median(found)) for way, found in times.items()}
         self.seconds[f"a {model} {'with' if compiled else 'without'} XLA"] = medians
-        return f"In ms: {', '.join(f'{way} {1e3 * s:.1f}' for way, s in medians.items())}."
+        later = ", ".join(f"{way} {1e3 * seconds:.1f}" for way, seconds in medians.items())
+        first = ", ".join(f"{way} {seconds:.1f}" for way, (_, seconds) in steppers.items())
+        return f"In ms: {later}. The first step, in seconds: {first}."
 
     def advice(self) -> str:
         cases: dict[str, list[str]] = {}

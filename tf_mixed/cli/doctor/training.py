@@ -11,7 +11,6 @@ from keras import layers
 
 from tf_mixed import devices
 from tf_mixed.autocasting.api import autocast
-from tf_mixed.compare import modes
 from tf_mixed.errors import UserError
 from tf_mixed.optimizers.adaptive import AdaptiveLossScaleOptimizer
 
@@ -71,9 +70,10 @@ def gradients(name: str, method: str, compiled: bool) -> str:
             loss = _loss(reference, x, y)
         exact = tape.gradient(loss, reference.trainable_weights)
 
-    model = (
-        built(name, "mixed_float16", compiled)[0] if method == "wrapper" else autocast(reference)
-    )
+    if method == "wrapper":
+        model = built(name, "mixed_float16", compiled)[0]
+    else:  # on a card, products this small would stay in float32
+        model = autocast(reference, products="all")
     weights = model.trainable_weights
     optimizer = AdaptiveLossScaleOptimizer(keras.optimizers.SGD(1.0))
     model.compile(optimizer, "mse", jit_compile=compiled)
@@ -87,11 +87,10 @@ def gradients(name: str, method: str, compiled: bool) -> str:
     def movement(factor: float) -> list[np.ndarray]:
         """At a rate of 1, that is the gradient which was applied."""
         before = [weight.numpy() for weight in weights]
-        with modes.cost_ignored():  # on a card, products this small would stay in float32
-            if method == "autocast in fit":
-                model.train_on_batch(x, y, tf.fill([len(x)], factor))
-            else:
-                step(tf.constant(factor))
+        if method == "autocast in fit":
+            model.train_on_batch(x, y, tf.fill([len(x)], factor))
+        else:
+            step(tf.constant(factor))
         return [old - weight.numpy() for old, weight in zip(before, weights, strict=True)]
 
     for _ in range(_MOST_SKIPS):
@@ -134,12 +133,9 @@ def spike(compiled: bool) -> str:
 
     with devices.without_tf32():
         exact = [np.float64(tensor) for tensor in both_passes(tf.constant(x))]
-    autocast(layer)
-    with modes.cost_ignored():
-        run = (
-            tf.function(both_passes, jit_compile=True, autograph=False) if compiled else both_passes
-        )
-        pairs = zip(run(tf.constant(x)), exact, strict=True)
+    autocast(layer, products="all")
+    run = tf.function(both_passes, jit_compile=True, autograph=False) if compiled else both_passes
+    pairs = zip(run(tf.constant(x)), exact, strict=True)
     worst = np.max([np.linalg.norm(np.float64(a) - e) / np.linalg.norm(e) for a, e in pairs])
     if not worst <= TOLERANCE:
         raise UserError(
