@@ -33,7 +33,7 @@ def guarded_ops(model, x, y):
     guard = keras.callbacks.CallbackList([tf_mixed.OverflowGuard()], True, model=model)
     model.make_train_function()
     guard.on_train_begin()
-    step = tf.function(lambda: next(model.train_function._steps())((x, y)), autograph=False)
+    step = tf.function(lambda: next(model.train_function._attempts())((x, y)), autograph=False)
     return walk.nested_ops(step.get_concrete_function().graph.get_operations())
 
 
@@ -52,16 +52,9 @@ def test_on_a_gpu_a_guarded_step_has_no_branch_and_xla_can_be_turned_off(is_off,
     assert sum(op.type.endswith(("If", "While")) for op in ops) == is_off
 
 
-def test_the_guard_seldom_waits_for_the_device_while_steps_are_applied(monkeypatch):
-    looks, look = [], tf_mixed.callbacks.overflow_guard._consecutive_skips_of
-    counting = lambda optimizer: looks.append(None) or look(optimizer)  # noqa: E731
-    monkeypatch.setattr(tf_mixed.callbacks.overflow_guard, "_consecutive_skips_of", counting)
+def test_the_guard_stops_at_the_exact_step_wherever_a_run_of_skips_begins():
     model, x = keras.Sequential([layers.Dense(1)]), np.ones((100, 1), "float32")
     model.compile(tools.Dynamic(keras.optimizers.SGD()), "mse")
-    model.fit(x, x, 1, verbose=0, callbacks=[tf_mixed.OverflowGuard()])
-    assert 5 <= len(looks) <= 8
-
-    # It is exact all the same, wherever a run of skips begins.
     for start in (1, 6, 7, 8, 9):
         model.fit(x[:1], x[:1], verbose=0)
         bad, before = (

@@ -38,8 +38,9 @@ def execute(blocks, folder, **names):
 )
 def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TF_MIXED_PRODUCTS", "gpu")  # what a page says must be true on a card
     execute(examples(page), tmp_path)
-    if page in ("docs/autocast.md", "docs/diagnosis.md"):  # they show what an example prints
+    if page in _QUICK:  # they show what an example prints
         (shown,) = examples(page, "text")
         assert shown in capsys.readouterr().out
 

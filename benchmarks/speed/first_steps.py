@@ -31,6 +31,7 @@ def _llama(method: str) -> tuple[keras.Model, Any]:
 
 
 def _wgan(method: str) -> tuple[keras.Model, Any]:
+    keras.utils.set_random_seed(0)
     model = generative.WGAN(keras.optimizers.Adam)
     x = np.random.default_rng(0).uniform(size=(8, *generative.SHAPE)).astype("float32")
     return tf_mixed.autocast(model) if method == "autocast" else model, [x]

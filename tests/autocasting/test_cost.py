@@ -17,8 +17,7 @@ X = models.normal(8, 6, 16)
 
 
 def small():
-    model = keras.Sequential([layers.Dense(16, "tanh"), layers.Dense(4)])
-    return tf_mixed.autocast(model, products="all")
+    return tf_mixed.autocast(keras.Sequential([layers.Dense(16, "tanh"), layers.Dense(4)]))
 
 
 def is_marked(model, shape):
@@ -38,17 +37,21 @@ def test_a_plain_graph_runs_its_products_in_clusters_unless_xla_is_off(monkeypat
     assert not any("Xla" in op for op in ran())
 
 
-@pytest.mark.parametrize(("rows", "marked"), [(8, False), (2**18, True)])
-def test_only_a_large_product_is_worth_a_compilation(rows, marked):
-    (layer := layers.Dense(16)).build((None, 16))
-    assert is_marked(tf_mixed.autocast(layer), [rows, 16]) == marked
+@pytest.mark.parametrize("products", ["auto", "gpu"])
+@pytest.mark.parametrize(("rows", "is_compiled"), [(128, False), (256, True)])
+def test_only_a_large_product_is_worth_a_compilation(rows, is_compiled, products):
+    model, x = keras.Sequential([layers.Dense(512)]), models.normal(rows, 512)
+    tf_mixed.autocast(model, products=products, check=False).compile(
+        "sgd", "mse", jit_compile=False
+    )
+    assert ("_XlaRun" in tools.executed_ops(lambda: model.test_on_batch(x, x))) == is_compiled
 
 
 def test_deterministic_ops_leave_the_backward_pass_in_its_clusters():
     def ran():
         block = [layers.Conv2D(4, 3, activation="tanh"), layers.MaxPooling2D()]
         model = keras.Sequential([keras.Input((8, 8, 4)), *block, layers.Conv2D(4, 3)])
-        tf_mixed.autocast(model, products="all")
+        tf_mixed.autocast(model)
         return tools.executed_ops(lambda: tf.function(cases.answers)(model, tf.ones([2, 8, 8, 4])))
 
     with tools.deterministic():

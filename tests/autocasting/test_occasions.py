@@ -106,7 +106,9 @@ def test_a_step_s_verdict_and_counters_are_one_read(products, has_callbacks, rea
     tensor, found, counts = type(tf.constant(0)), [], []
     read = tensor._numpy
     monkeypatch.setattr(tensor, "_numpy", lambda self: found.append(self) or read(self))
-    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: counts.append(len(found)))
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: counts.append(len(found))
+    )
     data = tf.data.Dataset.from_tensors((x, x)).repeat(8)
     model.fit(data, shuffle=False, callbacks=[*callbacks, note], verbose=0)
     assert set(np.diff(counts)[3:]) == {reads}

@@ -25,12 +25,6 @@ Row = collections.namedtuple("Row", "layer op operands forward backward reason",
 _PRODUCT = re.compile(r"MatMul|Einsum|Conv(?!ert)|Dot|CudnnRNN|BlockLSTM|BlockCell")
 
 
-@pytest.fixture(autouse=True)
-def compiles_small_products(monkeypatch):
-    """Otherwise a CPU would round their operands to float16, and multiply in float32."""
-    monkeypatch.setenv("TF_MIXED_PRODUCTS", "all")
-
-
 def rows_of(model):
     _, *lines, total = tf_mixed.autocast_summary(model).splitlines()
     rows = [Row(*re.split(r"  +", line)) for line in lines]

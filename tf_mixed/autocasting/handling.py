@@ -174,7 +174,7 @@ class _LayerCall:
             return _in_float32(call)
         if decision.is_worth_compiling:
             clusters.fuse_if_possible(call, self._setting.marked_shapes)
-        if decision.dtype == "float16" and _is_only_tried_out(call):
+        if decision.dtype == "float16" and _is_only_tried_out():
             return _narrow(switches.ALWAYS_NARROW, call)
         return _narrow(tf.as_dtype(decision.dtype), call, number)
 
@@ -188,12 +188,12 @@ class _LayerCall:
         self._log.add(decision, place_in_loop)
 
 
-def _is_only_tried_out(call: Call) -> bool:
-    """Whether a CPU will measure it in a plain graph, and that graph is no export."""
+def _is_only_tried_out() -> bool:
+    """Whether a CPU will measure it in a plain graph of Keras's own, which is never exported."""
     if tf.executing_eagerly() or clusters.will_be_fused() or not finite.on_cpu():
         return False
     is_judged = (delayed := delayed_scales.current()) and delayed.can_refuse
-    return not is_judged and bool(occasions.current() or tf_tapes.is_recorded(call.operands))
+    return bool(occasions.current()) and not is_judged
 
 
 def _in_float32(call: Call) -> tf.Tensor:

@@ -71,7 +71,9 @@ class Estimator:
         # A CPU gains nothing anywhere. It is for trying float16 out, unless a large model predicts.
         is_free = is_stored_narrow if is_card else is_training or not self._has_large_model()
         reason = "" if is_free else _reason_for_float32(call, axes, is_fused, is_training)
-        return self._as_for_full_batch(call, is_training, Payoff(reason, is_large))
+        may_be_exported = not (is_card or occasions.current())  # and then run on a card
+        own = Payoff(reason, is_large or may_be_exported)
+        return self._as_for_full_batch(call, is_training, own)
 
     def _as_for_full_batch(self, call: Call, is_training: bool, own: Payoff) -> Payoff:
         """That of a like product with more rows on this occasion, if there was one."""

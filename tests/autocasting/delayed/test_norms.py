@@ -95,9 +95,8 @@ def test_a_sound_product_is_right_and_retakes_find_one(sizes, staleness, spread,
 
 
 @pytest.mark.parametrize(
-    ("seen", "is_unsound", "expected"),
-    [(8, 0, 8), (0.25, 0, operand_scales.DECAY), (0.25, 1, 0.25), (0, 1, 1), (2.0**99, 0, 2.0**60)],
+    ("seen", "expected"), [(8, 8), (0.25, operand_scales.DECAY), (0, 1), (2.0**99, 2.0**60)]
 )
-def test_the_next_level(seen, is_unsound, expected):
-    observation = operand_scales.StepObservation(tf.constant(seen, tf.float32), [float(is_unsound)])
-    tools.assert_close(operand_scales.next_divisors(tf.ones([]), observation), expected, rtol=1e-6)
+def test_the_next_level(seen, expected):
+    following = operand_scales.next_divisors(tf.ones([]), tf.constant(seen, tf.float32))
+    tools.assert_close(following, expected, rtol=1e-6)

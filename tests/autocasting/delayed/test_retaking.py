@@ -99,8 +99,7 @@ def test_inputs_that_jump(twins, factor):
 @SHARED
 def test_the_control_a_stale_scale_would_be_wrong(twins, monkeypatch):
     """Only the first attempt is made, and its logs are those of the unsound step."""
-    attempts = twins.model.train_function.attempts
-    monkeypatch.setattr(twins.model.train_function, "attempts", lambda: [next(attempts())])
+    monkeypatch.setattr(twins.model.train_function, "_read", lambda status: False)
     state = [*twins.model.variables, *twins.optimizer.variables]
     before = tools.values(state)
     loss, _ = twins.model.train_on_batch(X * np.float32(1e6), Y)

@@ -7,7 +7,7 @@ Each branches on its *share*, one entry of a vector that the graph is given:
     any other   the float32 product, plus that share of the float16 one's error
 
 The branches are traced for operands of any size, so like products have them in common. That also
-serves a step which a CPU runs without XLA: each product is one op to trace, and not a hundred.
+serves Keras's steps on a CPU without XLA: each product is one op to trace, and not a hundred.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tf_mixed import scopes
+from tf_mixed.graph import self_scaled
 
 Product = Callable[..., tf.Tensor]  # of a call's inputs
 
@@ -89,7 +90,11 @@ def _traced(
     wide: Product, narrow: Product, specs: list[tf.TensorSpec], are_sizes: list[bool]
 ) -> list[Any]:
     def trace(function: Product) -> Any:
-        traceable = tf.function(function, autograph=False, experimental_attributes=_KEPT_WHOLE)
+        def named(*arguments: tf.Tensor) -> tf.Tensor:
+            with tf.name_scope(self_scaled.SELF_SCALED):
+                return function(*arguments)
+
+        traceable = tf.function(named, autograph=False, experimental_attributes=_KEPT_WHOLE)
         return traceable.get_concrete_function(tf.TensorSpec(None), *specs)
 
     def inputs(given: Sequence[tf.Tensor]) -> list[tf.Tensor]:
