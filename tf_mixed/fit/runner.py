@@ -176,16 +176,14 @@ class Runner:
         logs, status = (first := next(programs))(batch)
         if not self._read(status):
             return logs
-        (spec,), _ = first.get_concrete_function(batch).structured_input_signature  # type: ignore[attr-defined]
-        return self._retake(programs, batch, spec)
+        traced = first.get_concrete_function(batch)  # type: ignore[attr-defined]
+        (spec,), _ = traced.structured_input_signature
+        again = (traced if x is first else _traced_for(spec, x) for x in programs)
+        return self._retake(again, batch)
 
-    def _retake(self, programs: Iterator[Any], batch: Any, spec: Any) -> Any:
-        """A retake must know no more of a batch's shape than the first attempt did.
-
-        Keras weighs each output's logged loss by the size of the batch, or by 1 if that is unknown.
-        """
+    def _retake(self, programs: Iterator[StepFunction], batch: Any) -> Any:
         while True:
-            logs, status = next(programs).get_concrete_function(spec)(batch)
+            logs, status = next(programs)(batch)
             if not self._read(status):
                 return logs
 
@@ -208,7 +206,8 @@ class Runner:
             done, (logs, status), batch = loop(batch, iterator, tf.constant(left))
             if not self._read(status):
                 break
-            logs, left = self._retake(programs, batch, iterator.element_spec), left - int(done)
+            again = (_traced_for(iterator.element_spec, program) for program in programs)
+            logs, left = self._retake(again, batch), left - int(done)
             batch = next(iterator, None) if left else None
         return logs
 
@@ -253,3 +252,11 @@ def _with_status(
     entries = [tf.reshape(variable.value, [-1])[0] for variable in watched]
     entries = [False if is_refused is None else is_refused, *entries]
     return logs, tf.stack([tf.cast(entry, tf.float64) for entry in entries])
+
+
+def _traced_for(spec: Any, program: Any) -> Any:
+    """A retake must know no more of a batch's shape than the first attempt did.
+
+    Keras weighs each output's logged loss by the size of the batch, or by 1 if that is unknown.
+    """
+    return program.get_concrete_function(spec)

@@ -208,8 +208,7 @@ class ScaleTracker:
                 tf_xla.entry(v, operand_scales.place_of(slot)) for v in self._scales
             )
             reader = Reader.GRADIENT_PRODUCT if is_gradient else Reader.FORWARD_PRODUCT
-            given = map(_apart_on_cpu, (recompute.copy_for(reader, wide), scale, inverse_scale))
-            narrow = _apart_on_cpu(norms.narrowed(*given))
+            narrow = norms.narrowed(recompute.copy_for(reader, wide), scale, inverse_scale)
             narrow = sliced._replace(tensor=narrow)
             self._operands[key] = OperandRecord(wide, narrow, inverse_scale, target, slot)
             self._by_origin.setdefault(reuse.origin(wide).ref(), self._operands[key])
@@ -286,11 +285,6 @@ class ScaleTracker:
         ends = [*(t.op for t in self.graph.outputs), *tf_graphs.side_effects(self.graph)]
         used = walk.ancestors(ends, set(self.graph.get_operations()))
         return not any(record.result.op in used for record in self._unjudged)
-
-
-def _apart_on_cpu(tensor: tf.Tensor) -> tf.Tensor:
-    """For a CPU, XLA would repeat the narrowing in each reader, and compile each of those."""
-    return tf_xla.optimization_barrier(tensor) if finite.on_cpu() else tensor
 
 
 def _identity_of(tensor: tf.Tensor) -> Hashable:

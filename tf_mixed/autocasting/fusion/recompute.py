@@ -14,6 +14,7 @@ import functools
 
 import tensorflow as tf
 
+from tf_mixed import finite
 from tf_mixed.autocasting.fusion import clusters
 from tf_mixed.compat import tf_graphs
 from tf_mixed.graph import op_types, walk
@@ -63,9 +64,15 @@ def follows_row_sum(tensor: tf.Tensor, depth: int = 8) -> bool:
     return any(follows_row_sum(given, depth) for given in _inputs(tensor))
 
 
+def suits_device() -> bool:
+    """For a CPU, XLA would go on to copy a whole residual stream into each layer's kernels."""
+    return not finite.on_cpu()
+
+
 def copy_for(reader: Reader, operand: tf.Tensor, number: int = 0) -> tf.Tensor:
     """A reader may ask for several copies, by `number`."""
-    if not clusters.will_be_fused() or operand.graph is not tf_graphs.current_graph():
+    is_fused = clusters.will_be_fused() and operand.graph is tf_graphs.current_graph()
+    if not (is_fused and suits_device()):
         return operand
     return _Copier(reader + number * len(Reader), operand).copy(operand)
 
