@@ -82,7 +82,7 @@ def test_a_stored_tensor_reaches_xla_behind_a_barrier():
 
 @pytest.mark.parametrize("xla", [False, True])
 def test_an_entry_of_a_vector(xla):
-    assert tf.function(tf_xla.entry, jit_compile=xla)(tf.constant([3.0, 4.0, 5.0]), 1) == 4
+    assert tf.function(tf_xla.entry, jit_compile=xla)(tf.constant([3.0, 4.0, 5.0]), 1, True) == 4
 
 
 def test_whether_ops_must_be_deterministic():

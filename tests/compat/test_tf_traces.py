@@ -63,3 +63,24 @@ def test_a_stale_trace_of_another_shape_does_not_blur_the_new_one():
     tf_traces.retrace_users_of([variable])
     function(tf.ones(3))
     assert shapes[1].as_list() == [None] and shapes[2].as_list() == [3]
+
+
+def test_a_repeated_function_notices_all_that_a_plain_one_would():
+    weight, traces = tf.Variable(1.0), []
+
+    def function(batch):
+        traces.append(None)
+        return len(traces), weight * tf.reduce_sum(batch["b"]) - tf.cast(batch["a"], tf.float32)
+
+    def thrice(b, a=1):
+        batch = {"b": tf.ones(b), "none": None, "a": tf.constant(a)}
+        (found,) = {tuple(map(float, repeated(batch))) for _ in range(3)}
+        return found
+
+    repeated = tf_traces.Repeated(function)
+    assert [thrice(3), thrice(4), thrice(3), thrice(3, 0.5)] == [(1, 2), (2, 3), (1, 2), (3, 2.5)]
+    with tf_traces.traced_as("another"):
+        assert thrice(3, 0.5) == (4, 2.5)
+    assert thrice(3, 0.5) == (3, 2.5)
+    tf_traces.retrace_users_of([weight])
+    assert thrice(3, 0.5) == (5, 2.5)

@@ -7,11 +7,13 @@ import contextvars
 import functools
 import itertools
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import function_context
+from tensorflow.python.framework import ops
 
 from tf_mixed import scopes, transactions
 from tf_mixed.compat import patches, tf_graphs
@@ -101,6 +103,32 @@ def is_stale(trace: Any) -> bool:
             return True
     vars(trace)[_TRACED] = (traced, now)
     return False
+
+
+class Repeated:
+    """A `tf.function` of one batch. For a batch like the last two, it calls their trace at once.
+
+    TensorFlow's own search for that trace takes about as long as a small step.
+    """
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = tf.function(function, autograph=False, reduce_retracing=True)
+        self.get_concrete_function = self._function.get_concrete_function
+        self._kind: Any = None
+        self._trace: Any = None
+
+    def __call__(self, batch: Any) -> Any:
+        tensors = [x for x in tf.nest.flatten(batch) if x is not None]
+        is_plain = tf.executing_eagerly() and all(type(x) is ops.EagerTensor for x in tensors)
+        if not is_plain or tf.config.functions_run_eagerly():
+            return self._function(batch)
+        types = tf.nest.map_structure(lambda x: x is None or (x.dtype, x._shape_tuple()), batch)
+        if (kind := (function_context.make_function_context(), types)) != self._kind:
+            self._kind, self._trace = kind, None
+            return self._function(batch)
+        if self._trace is None or is_stale(self._trace):
+            self._trace = self.get_concrete_function(batch)
+        return self._trace._call_flat(tensors, self._trace.captured_inputs)
 
 
 def _hand_on_versions(trace: Any) -> None:

@@ -43,9 +43,9 @@ def shared_barrier(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
     return gen_xla_ops.xla_optimization_barrier(list(tensors)) if in_xla() else tensors
 
 
-def entry(vector: tf.Tensor, index: int) -> tf.Tensor:
-    """`vector[index]`. XLA takes the index for data, so kernels that differ only in it are one."""
-    if not in_xla():
+def entry(vector: tf.Tensor, index: int, hides_index: bool) -> tf.Tensor:
+    """`vector[index]`. Kernels that differ only in a hidden index are compiled once for all."""
+    if not (hides_index and in_xla()):
         return tf.reshape(tf.slice(vector, [index], [1]), [])
     hidden = optimization_barrier(tf.constant([index]))
     return tf.reshape(gen_xla_ops.xla_dynamic_slice(vector, hidden, [1]), [])

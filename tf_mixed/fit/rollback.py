@@ -138,11 +138,6 @@ def _with_variables_created(
     return lambda: step(batch)
 
 
-def may_have_state(model: keras.Model) -> bool:
-    is_built = all(layer.built for layer in keras_layers.all_layers(model))
-    return not is_built or bool(model.non_trainable_weights or _untracked_variables(model))
-
-
 def _untracked_variables(model: keras.Model) -> list[tf.Variable]:
     """Keras 3 does not count a `tf.Variable` among a layer's weights."""
     held = (value for layer in keras_layers.all_layers(model) for value in vars(layer).values())

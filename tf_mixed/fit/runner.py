@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 import keras
 import tensorflow as tf
 
+from tf_mixed.compat import tf_traces
 from tf_mixed.fit import graph_loop, rollback
 from tf_mixed.fit.guards import Guard
 from tf_mixed.fit.rollback import StepFunction
@@ -222,8 +223,7 @@ class Runner:
                 whole = rollback.around(step, self.model, skips) if skips else step
                 is_bare = self.model.run_eagerly or not (attempts or skips or watched)
                 program = functools.partial(_with_status, whole, attempts, watched)
-                traced = tf.function(program, autograph=False, reduce_retracing=True)
-                self._programs[key] = program if is_bare else traced
+                self._programs[key] = program if is_bare else tf_traces.Repeated(program)
             yield self._programs[key]
 
     def _client_logs(self, is_epoch_end: bool) -> dict[str, float]:

@@ -364,9 +364,7 @@ def skips_of(optimizers: Sequence[ScalingOptimizer]) -> rollback.Skips:
 
 def restore_after_skips(model: keras.Model, function: str = guards.TRAIN) -> None:
     """Has a skipped step leave the model's state as it was."""
-    if function != guards.TRAIN or not (wrappers := wrappers_of(model)):
-        return
-    if rollback.may_have_state(model):
+    if function == guards.TRAIN and (wrappers := wrappers_of(model)):
         hooks.runner_of(model).skips = skips_of(wrappers)
 
 

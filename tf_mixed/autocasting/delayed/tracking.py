@@ -204,9 +204,9 @@ class ScaleTracker:
         wide, is_gradient = sliced.tensor, slot[0] == GRADIENT
         key = slot if is_gradient else (_identity_of(wide), repr(sliced[1:]), target)
         if key not in self._operands:
-            scale, inverse_scale = (
-                tf_xla.entry(v, operand_scales.place_of(slot)) for v in self._scales
-            )
+            # On a card, a hidden index would add kernels to every step.
+            place, hides = operand_scales.place_of(slot), finite.on_cpu()
+            scale, inverse_scale = (tf_xla.entry(v, place, hides) for v in self._scales)
             reader = Reader.GRADIENT_PRODUCT if is_gradient else Reader.FORWARD_PRODUCT
             narrow = norms.narrowed(recompute.copy_for(reader, wide), scale, inverse_scale)
             narrow = sliced._replace(tensor=narrow)
