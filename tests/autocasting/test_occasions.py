@@ -112,3 +112,33 @@ def test_a_step_s_verdict_and_counters_are_one_read(products, has_callbacks, rea
     data = tf.data.Dataset.from_tensors((x, x)).repeat(8)
     model.fit(data, shuffle=False, callbacks=[*callbacks, note], verbose=0)
     assert set(np.diff(counts)[3:]) == {reads}
+
+
+def test_products_of_like_shapes_keep_their_own_choices():
+    few, many = keras.Input((16,)), keras.Input((20, 16))
+    shared, flat = layers.Dense(16), keras.ops.reshape(many, (-1, 16))
+    y = shared(few) + keras.ops.mean(keras.ops.reshape(shared(flat), (-1, 20, 16)), 1)
+    model = tf_mixed.autocast(keras.Model([few, many], y), products="gpu", check=False)
+    model.compile("sgd", "mse", jit_compile=True)
+    model.predict([models.normal(20, 16), models.normal(20, 20, 16)], 8, verbose=0)
+    assert count_of(model) == "1 of 2"
+
+
+def test_following_the_advice_changes_the_choice():
+    model, x = compiled(False), models.normal(126, 32)
+    for xla, batch_size, count in [(False, 63, 0), (True, 32, 0), (True, 63, 2)]:
+        if xla != model.jit_compile:
+            model.compile("sgd", "mse", jit_compile=xla)
+        model.fit(x, x, batch_size, verbose=0)
+        assert count_of(model) == f"{count} of 2"
+
+
+def test_saying_so_does_not_run_the_model_s_code_again():
+    def calls(verbose):
+        seen = []
+        model = keras.Sequential([layers.Dense(4), layers.Lambda(lambda x: seen.append(1) or x)])
+        tf_mixed.autocast(model).compile("sgd", "mse")
+        model.fit(np.eye(4), np.eye(4), verbose=verbose)
+        return len(seen)
+
+    assert calls(2) == calls(0)

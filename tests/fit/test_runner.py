@@ -1,11 +1,15 @@
 """The runner and its hooks, with clients that only take notes."""
 
 import contextlib
+import pickle
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
+import tf_mixed
+from tests.helpers import tools
 from tf_mixed.compat import keras_models
 from tf_mixed.fit import hooks
 from tf_mixed.fit.runner import Client
@@ -159,3 +163,53 @@ def test_an_edit_of_the_logs_ends_with_its_evaluate_even_if_that_raises(followin
         model.evaluate(X, X, verbose=0, callbacks=[doubling, failing])
     result = getattr(model, following)(X, X, verbose=0)
     assert (result.history["loss"][0] if following == "fit" else result) == pytest.approx(plain)
+
+
+@pytest.mark.parametrize("way", ["wrapper", "monitor", "autocast", "autocast, with state"])
+@pytest.mark.parametrize("is_override", [False, True])
+def test_a_train_function_of_the_user_s_runs_in_every_step(way, is_override):
+    def slowing(model, function):
+        def train_function(iterator):
+            model.optimizer.learning_rate = model.optimizer.learning_rate / 2
+            return function(iterator)
+
+        return train_function
+
+    class Slowing(keras.Sequential):
+        def make_train_function(self, force=False):
+            if force or self.train_function is None:
+                super().make_train_function(force)
+                self.train_function = slowing(self, self.train_function)
+
+    def trained(way):
+        keras.utils.set_random_seed(0)
+        parts = [keras.Input((8,)), keras.layers.Dense(8), keras.layers.BatchNormalization()]
+        model = (Slowing if is_override else keras.Sequential)(parts[: 2 + ("state" in way)])
+        optimizer, x = keras.optimizers.SGD(0.5), np.random.normal(size=(32, 8))
+        if "autocast" in way:
+            tf_mixed.autocast(model)
+        model.compile(
+            tools.Dynamic(optimizer) if way in ("wrapper", "monitor") else optimizer, "mse"
+        )
+        if not is_override:
+            model.make_train_function()
+            model.train_function = slowing(model, model.train_function)
+        callbacks = [tf_mixed.LossScaleMonitor()] * (way == "monitor")
+        model.fit(x, x, 8, shuffle=False, verbose=0, callbacks=callbacks)
+        return model.layers[0].get_weights()[:1]
+
+    assert tools.worst_error(trained(way), trained("state" * ("state" in way))) < 1e-3
+
+
+def test_functions_that_run_eagerly_and_callbacks_that_are_pickled():
+    model, x = tf_mixed.autocast(keras.Sequential([keras.layers.Dense(4)])), np.eye(4)
+    model.compile("sgd", "mse", steps_per_execution=2)
+    callbacks = [tf_mixed.LossScaleMonitor(), tf_mixed.OverflowGuard()]
+    tf.config.run_functions_eagerly(True)
+    try:
+        with tools.ignoring("tf.data functions"):
+            model.fit(x, x, 2, verbose=0, callbacks=callbacks)
+    finally:
+        tf.config.run_functions_eagerly(False)
+    assert model.optimizer.iterations.numpy() == 2
+    assert pickle.loads(pickle.dumps(callbacks))[1].stopped is False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import keras
@@ -54,7 +54,12 @@ class LayerSetting:
 
 
 def of_forward(
-    layer: keras.Layer, setting: LayerSetting, call: Call, requester: Requester, is_kept: bool
+    layer: keras.Layer,
+    setting: LayerSetting,
+    call: Call,
+    place: Hashable,
+    requester: Requester,
+    is_kept: bool,
 ) -> Decision:
     """For a float32 product that the layer asks for. `is_kept` says that the check has moved it."""
     has_state = bool(keras_layers.own_statistics(layer)) and not keras_layers.is_quantized(layer)
@@ -63,22 +68,31 @@ def of_forward(
         reason = "it is a step of a solver, or of an image or signal function"
     reason = reason or multiplying.reason_for_float32(call, has_state)
     stored = [storage.stored_dtype(x) for x in call.operands if "Conv" not in call.op_type]
-    return _decision(setting, call, reason, is_kept, is_stored_narrow=setting.dtype in stored)
+    return _decision(
+        setting, call, place, reason, is_kept, is_stored_narrow=setting.dtype in stored
+    )
 
 
-def of_quantized_gradient(setting: LayerSetting, call: Call, is_kept: bool) -> Decision:
+def of_quantized_gradient(
+    setting: LayerSetting, call: Call, place: Hashable, is_kept: bool
+) -> Decision:
     reason = setting.reason or multiplying.reason_for_float32(call, has_state=False)
-    return _decision(setting, call, reason, is_kept, is_gradient=True)
+    return _decision(setting, call, place, reason, is_kept, is_gradient=True)
 
 
 def _decision(
-    setting: LayerSetting, call: Call, reason: str, is_kept: bool, **of_payoff: bool
+    setting: LayerSetting,
+    call: Call,
+    place: Hashable,
+    reason: str,
+    is_kept: bool,
+    **of_payoff: bool,
 ) -> Decision:
     operands = _shapes(call.op_type, call.operands)
     found = payoff.Payoff(reason)
     if not reason:
         can_fuse = clusters.could_fuse(call, setting.marked_shapes)
-        found = setting.estimator.payoff(call, can_fuse, **of_payoff)
+        found = setting.estimator.payoff(call, place, can_fuse, **of_payoff)
     if reason := found.reason or ("its rounding does harm" if is_kept else ""):
         return Decision(call.op_type, operands, "float32", "float32", reason)
     op_type, dtype = "MatMul" if multiplying.is_flattened(call) else call.op_type, setting.dtype

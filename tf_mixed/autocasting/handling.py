@@ -118,7 +118,8 @@ class _LayerCall:
         if requester is Requester.TRANSFORMATION:
             return calls.run(call)
         call, (product, is_kept) = multiplying.with_known_width(call), self._next_product()
-        decision = decisions.of_forward(self._layer, self._setting, call, requester, is_kept)
+        place = (self._log.next_place(), product.number)  # a log lags behind in a function
+        decision = decisions.of_forward(self._layer, self._setting, call, place, requester, is_kept)
         if trial := _current_trial():
             result = self._run_on_trial(trial, product, call, decision, is_kept)
             trial.product(self._layer, call, result)
@@ -130,10 +131,10 @@ class _LayerCall:
 
     def backward_context(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         """For the gradient of a quantized layer. Its product takes a place in the forward pass."""
-        product, is_kept = self._next_product()
+        (product, is_kept), place = self._next_product(), self._log.next_place()
 
         def multiply(call: Call, _: Requester) -> tf.Tensor:
-            decision = decisions.of_quantized_gradient(self._setting, call, is_kept)
+            decision = decisions.of_quantized_gradient(self._setting, call, place, is_kept)
             if trial := _current_trial():
                 return self._run_on_trial(trial, product, call, decision, is_kept)
             return self._run(call, decision)

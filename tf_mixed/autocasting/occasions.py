@@ -1,7 +1,7 @@
 """Tells products which of Keras's calls they are traced for, so that its batches all run alike.
 
 Keras traces a first batch with its size, and then one graph for every other size. But whether a
-product gains depends on the size. So calls whose first batches differ much get traces of their
+product gains depends on the size. So calls whose first batches differ get traces of their
 own, and within those, a shorter batch or one of unknown size takes the choices of the full one.
 """
 
@@ -12,7 +12,7 @@ import contextvars
 import dataclasses
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, final
 
 import tensorflow as tf
@@ -22,7 +22,7 @@ from tf_mixed.compat import tf_traces
 from tf_mixed.fit import guards
 
 DATES = itertools.count()
-_MOST_SIZES = 8
+_EXACT_SIZES, _MOST_SIZES = 4, 8
 _NAMES = {guards.TRAIN: "training", guards.TEST: "evaluation", guards.PREDICT: "prediction"}
 
 
@@ -32,8 +32,9 @@ class Occasion:
 
     function: str
     size: int | None  # stands for their first batches. None for any size of request.
-    rows: int = dataclasses.field(compare=False)  # in the first batch of the latest call
-    date: int = dataclasses.field(default_factory=DATES.__next__, compare=False)  # of that call
+    rows: int = dataclasses.field(compare=False)  # in the first batch of the first call
+    date: int = dataclasses.field(default_factory=DATES.__next__, compare=False)  # of the latest
+    choices: dict[Hashable, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
         batches = "requests of changing sizes" if self.size is None else f"batches of {self.rows}"
@@ -101,20 +102,21 @@ class Occasions:
 
     def _of_first_batch(self, data: Any) -> Occasion:
         rows = _rows_of(data)
-        size: int | None = rows.bit_length()
+        # `train_on_batch` may come with ever new sizes. Those of like magnitude then share a trace.
+        is_exact = rows in self._known or len(self._known) < _EXACT_SIZES
+        size: int | None = rows if is_exact else -rows.bit_length()
         if self._is_served:
             # Only a trace's own size is compiled. The first gets one, and so does work in bulk.
             is_worth_it = self._call.has_several_batches and len(self._known) < _MOST_SIZES
             size = rows if is_worth_it or rows in self._known or not self._known else None
         occasion = self._known.setdefault(size, Occasion(self._function, size, rows))
-        occasion.rows, occasion.date = rows, next(DATES)
+        occasion.date = next(DATES)
         return occasion
 
 
 def _rows_of(data: Any) -> int:
     """On one replica."""
-    for item in tf.nest.flatten(data):
-        item = item.values[0] if isinstance(item, tf.distribute.DistributedValues) else item
-        if shape := tuple(getattr(item, "shape", ())):
-            return int(shape[0] or 0)
-    return 0
+    spread = tf.distribute.DistributedValues
+    items = (x.values[0] if isinstance(x, spread) else x for x in tf.nest.flatten(data))
+    shapes = filter(None, (tuple(getattr(item, "shape", ())) for item in items))
+    return max((int(shape[0] or 0) for shape in shapes), default=0)

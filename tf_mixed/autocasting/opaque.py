@@ -10,6 +10,7 @@ import collections
 import contextlib
 import contextvars
 import functools
+import inspect
 import re
 import weakref
 from collections.abc import Iterator, Sequence
@@ -73,17 +74,21 @@ class ModelCall:
         getattr(model, keras_layers.method_that_runs(model))(*args, **kwargs)
 
 
-def products_of_others(model: keras.Layer, others: Sequence[keras.Layer]) -> dict[int, Found]:
+def products_of_others(
+    model: keras.Layer, others: Sequence[keras.Layer], is_training: bool
+) -> dict[int, Found]:
     """Those of its layers that have no mark, on inputs such as it was built for."""
-    if flat := keras_models.symbolic_inputs(model):
+    if inputs := keras_models.symbolic_inputs(model):
         given = keras_models.input_structure(model)  # a sequential model has none
-        call = ModelCall(model, flat if given is None else [given], {})
+        inputs = inputs if given is None else [given]
     else:
         config = model.get_build_config() or {}
         shapes = config.get("shapes_dict", config)
-        inputs = keras.tree.map_shape_structure(keras.KerasTensor, shapes)
-        call = ModelCall(model, list(inputs.values()), {})
-    found = call.products(others)
+        inputs = list(keras.tree.map_shape_structure(keras.KerasTensor, shapes).values())
+    takes_mode = "training" in inspect.signature(model.call).parameters
+    found = ModelCall(model, inputs, {"training": is_training} if takes_mode else {}).products(
+        others
+    )
     return {id(layer): found[id(layer)] for layer in others}
 
 

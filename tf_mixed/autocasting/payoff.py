@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import NamedTuple, final
+from collections.abc import Hashable
+from typing import NamedTuple, cast, final
 
 import keras
 import tensorflow as tf
@@ -53,12 +54,16 @@ class Estimator:
     def __init__(self, model: keras.Layer, choice: str) -> None:
         self._model, self._choice = weakref.ref(model), choice
         self._weights, self._is_built = 0, False
-        self._of_full_batches: dict[object, tuple[int, Payoff]] = {}  # with their rows
 
     def payoff(
-        self, call: Call, can_fuse: bool, is_stored_narrow: bool = False, is_gradient: bool = False
+        self,
+        call: Call,
+        place: Hashable,
+        can_fuse: bool,
+        is_stored_narrow: bool = False,
+        is_gradient: bool = False,
     ) -> Payoff:
-        """`is_stored_narrow` says that the weight has the narrow type already."""
+        """`place` is as in a `ProductLog`. A weight that `is_stored_narrow` needs no narrowing."""
         if self._choice == "all" or modes.current().ignores_cost:
             return Payoff()
         if (axes := labelling.of(call)) is None:
@@ -73,25 +78,26 @@ class Estimator:
         reason = "" if is_free else _reason_for_float32(call, axes, is_fused, is_training)
         may_be_exported = not (is_card or occasions.current())  # and then run on a card
         own = Payoff(reason, is_large or may_be_exported)
-        return self._as_for_full_batch(call, is_training, own)
-
-    def _as_for_full_batch(self, call: Call, is_training: bool, own: Payoff) -> Payoff:
-        """That of a like product with more rows on this occasion, if there was one."""
-        occasion = occasions.current()
-        if occasion is None or occasion.size is None or modes.current().is_isolated:
-            return own
-        first, second = (walk.before_flattening(operand).shape for operand in call.operands)
-        key = (occasion, call.op_type, is_training, tuple(first[1:]), tuple(second[1:]))
-        rows = (first[0] or 0) * (second[0] or 0)
-        if rows >= self._of_full_batches.get(key, (1, own))[0]:
-            self._of_full_batches[key] = (rows, own)
-        return self._of_full_batches.get(key, (0, own))[1]
+        return _as_for_full_batch(call, (place, is_training, is_gradient), own)
 
     def _has_large_model(self) -> bool:
         if not self._is_built and (model := self._model()):
             self._weights = sum(math.prod(weight.shape) for weight in model.weights)
             self._is_built = model.built
         return self._weights > _LARGE_MODEL
+
+
+def _as_for_full_batch(call: Call, key: Hashable, own: Payoff) -> Payoff:
+    """That of the same product on this occasion, where its operands were known to be largest."""
+    occasion = occasions.current()
+    if occasion is None or occasion.size is None or modes.current().is_isolated:
+        return own
+    size = math.prod(walk.before_flattening(x).shape.num_elements() or 0 for x in call.operands)
+    largest, known = occasion.choices.get(key, (1, own))
+    if size < largest:
+        return cast("Payoff", known)
+    occasion.choices[key] = (size, own)
+    return own
 
 
 def _reason_for_float32(call: Call, axes: Axes, is_fused: bool, is_training: bool) -> str:

@@ -18,6 +18,7 @@ from tf_mixed.autocasting.decisions import Decision, LayerSetting
 from tf_mixed.autocasting.occasions import Occasion
 from tf_mixed.compare import layer_names
 from tf_mixed.compat import keras_layers, tf_graphs
+from tf_mixed.fit import guards
 
 _OFF = (
     "`autocast` is off for this model. Call `tf_mixed.autocast(model)`, also on a model that was "
@@ -68,6 +69,11 @@ class ProductLog:
             entries = log._entries  # noqa: SLF001
             earlier = entries[occasion].decisions if occasion in entries else []
             entries[occasion] = _Entry(list(found.values()) or earlier, call, occasion, date)
+
+    def next_place(self) -> Hashable:
+        """Tells the next product from all others of the model, in every trace alike."""
+        run = _RUN.get()
+        return self, len(run.decisions.get(self, ())) if run else 0
 
     def add(self, decision: Decision, place_in_loop: Hashable | None) -> None:
         """The body of an eager `tf.while_loop` counts once, as it does in a graph."""
@@ -126,10 +132,19 @@ def of(model: keras.Layer, marks: Marks) -> str:
 
 
 def in_one_line(model: keras.Layer, marks: Marks) -> str:
-    if not (products := [product for _, product in _rows(model, marks)[0]]):
+    """It traces the model again only if that may have products which are in no log."""
+    layers = keras_layers.all_layers(model)
+    is_whole = all(x in marks or not x.weights for x in layers)
+    if is_whole and not any(isinstance(x, keras.layers.RNN) for x in layers):
+        entries = filter(None, (log.latest() for _, log in marks.values()))
+        products, remark = [x for entry in entries for x in entry.decisions], ""
+    else:
+        rows, remark = _rows(model, marks)
+        products = [product for _, product in rows]
+    if not products:
         return _NONE
     if any(not product.reason for product in products):
-        return _count(products)
+        return f"{_count(products)} {remark}".strip()
     why = _of_small(products, marks) or "`tf_mixed.autocast_summary(model)` says why."
     return f"{_count(products)} {why}"
 
@@ -146,7 +161,10 @@ def _rows(model: keras.Layer, marks: Marks) -> tuple[list[tuple[str, Decision]],
         except Exception as error:  # a model that ran eagerly need not run as a graph
             remarks[_not_listed("Fused and sparse products", error)] = None
     try:
-        found |= opaque.products_of_others(model, outside) if outside and entries else {}
+        if outside and entries:
+            occasion = max(entries.values(), key=_Entry.date).occasion
+            is_training = occasion is not None and occasion.function == guards.TRAIN
+            found |= opaque.products_of_others(model, outside, is_training)
     except Exception as error:
         remarks[_not_listed("Products outside `autocast`", error)] = None
     rows = []

@@ -86,14 +86,16 @@ class LossScaleMonitor(keras.callbacks.Callback):
         watched = [steps[0].scaler.variables["dynamic_scale"]]
         watched += [optimizer.skipped_steps for optimizer in self._optimizers]
         watched += [step.scale_history[saving.RETAKES] for step in steps if step.scale_history]
-        self._client = Client(
+        self._watched, self._latest = watched, list[float]()
+        client = Client(
             watched=watched,
+            readings=self._latest,
             before_steps=self._count_earlier_skips,
             after_steps=self._record,
             logs=self._logs,
             optimizers=self._optimizers,
         )
-        hooks.attach(self.model, self._client)
+        hooks.attach(self.model, client)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if not self._layer_scales:
@@ -138,8 +140,7 @@ class LossScaleMonitor(keras.callbacks.Callback):
         return self._readings()[0] if step_of(self._optimizers[0]).scaler.demand.is_needed else 1.0
 
     def _readings(self) -> list[float]:
-        client = self._client
-        return client.readings or [float(np.ravel(v.value.numpy())[0]) for v in client.watched]
+        return self._latest or [float(np.ravel(v.value.numpy())[0]) for v in self._watched]
 
     def _logs(self, is_epoch_end: bool) -> dict[str, float]:
         if is_epoch_end:

@@ -48,7 +48,7 @@ class OverflowGuard(stalls.ExplainingCallback):
         self.message: str | None = None
         self._optimizers: list[ScalingOptimizer] = []
         self._backups: list[keras.callbacks.BackupAndRestore] = []
-        self._skips_in_a_row = 0
+        self._skips_in_a_row, self._readings = 0, list[float]()
         self._has_warned = False
         self._epoch_steps = 0
         self._applied_before_epoch: list[int] = []
@@ -58,7 +58,8 @@ class OverflowGuard(stalls.ExplainingCallback):
         others = hooks.all_callbacks()
         self._backups = [c for c in others if isinstance(c, keras.callbacks.BackupAndRestore)]
         self.stopped, self.message, self._skips_in_a_row, self._has_warned = False, None, 0, False
-        self._client = Client(
+        client = Client(
+            readings=self._readings,
             watched=[optimizer.consecutive_skips for optimizer in self._optimizers],
             optimizers=self._optimizers,
             skips_to_roll_back=skips_of(self._optimizers)._replace(restores_metrics=True),
@@ -66,7 +67,7 @@ class OverflowGuard(stalls.ExplainingCallback):
             after_steps=self._check_skips,
             trained_nothing=self._trained_nothing,
         )
-        hooks.attach(self.model, self._client)
+        hooks.attach(self.model, client)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch_steps = 0
@@ -94,7 +95,7 @@ class OverflowGuard(stalls.ExplainingCallback):
     def _check_skips(self, steps: int, batch: Any) -> None:
         stop_after, warn_after = self.stop_after or math.inf, self._first_limit
         self._epoch_steps += steps
-        self._skips_in_a_row = int(max(self._client.readings))
+        self._skips_in_a_row = int(max(self._readings))
         self._has_warned &= self._skips_in_a_row >= warn_after
         if batch is not None and self._skips_in_a_row >= stop_after:
             self.stopped = self.model.stop_training = True

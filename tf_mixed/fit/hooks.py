@@ -206,7 +206,8 @@ def function_for(model: keras.Model, step: Callable[[Any], Any]) -> TrainFunctio
     try:
         own_call = _KerasRun(is_making_function=True)
         with scopes.shadowed(model, "train_step", step), scopes.assigned(_RUN, own_call):
-            model.make_train_function(force=True)
+            # An override that wraps Keras's function is around the runner already.
+            (type(model) if runner.is_users else keras.Model).make_train_function(model, force=True)
         function: TrainFunction = model.train_function
         return function
     finally:

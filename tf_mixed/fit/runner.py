@@ -89,6 +89,7 @@ class Runner:
         guard: So does this. With `steps_per_execution`, it may see only each first batch.
         skips: Are rolled back, unless a client has its own.
         is_split: Whether `function` leaves XLA for its collectives.
+        is_users: Whether Keras did not make `function`. Its Python must then run in every step.
         missing_vote_warning: Is issued if a dataset is trained on and no client has `next_batch`.
     """
 
@@ -107,9 +108,15 @@ class Runner:
 
     def wrap(self, function: TrainFunction) -> None:
         self.function = function
-        self._plain: StepFunction = lambda batch: function(iter([batch]))
+        is_of_keras = getattr(function, "__module__", "").startswith("keras.")
+        self.is_users = not is_of_keras or hasattr(function, "__wrapped__")
+        self._plain: StepFunction = lambda x: function(x if isinstance(x, Iterator) else iter([x]))
         self._programs: dict[_Program, StepFunction] = {}  # they serve every later `fit`
         self._graph_loop = functools.cache(graph_loop.over)
+
+    @property
+    def is_traced(self) -> bool:
+        return not (self.is_users or self.model.run_eagerly or tf.config.functions_run_eagerly())
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
         with self.stand_ins.in_place() if self.stand_ins else contextlib.nullcontext():
@@ -131,12 +138,14 @@ class Runner:
         for _ in range(dropped):
             next(iterator)
         shows_batches = any(client.needs_batches() for client in clients)
-        loops_in_graph = count > 1 and is_dataset and not model.run_eagerly
+        loops_in_graph = count > 1 and is_dataset and self.is_traced
         has_own_step = has_own_step or any(c.skips_to_roll_back or c.watched for c in clients)
+        acts_between_steps = next_batch or dropped or shows_batches
         if dropped == count:
             self._step_logs = None
-        # Python must act between the steps, or there is no graph to loop in.
-        elif next_batch or dropped or shows_batches or (has_own_step and not loops_in_graph):
+        elif self.is_users and model.built and not (acts_between_steps or self.guard):
+            self._run(lambda: self._take(iterator), count)  # it may read any number of batches
+        elif acts_between_steps or (has_own_step and not loops_in_graph):
             self._loop_in_python(iterator, next_batch, count - dropped, shows_batches)
         elif has_own_step:
             with self._guarded(first := next(iterator), count):
@@ -194,7 +203,10 @@ class Runner:
             return False
         is_refused, *values = status.numpy().tolist()
         for client in self.clients:
-            client.readings, values = values[: len(client.watched)], values[len(client.watched) :]
+            client.readings[:], values = (
+                values[: len(client.watched)],
+                values[len(client.watched) :],
+            )
         return bool(is_refused)
 
     def _loop_in_graph(self, batch: Any, iterator: Any) -> Any:
@@ -202,7 +214,7 @@ class Runner:
         left = self.model.steps_per_execution
         while batch is not None:
             loop = self._graph_loop(program := next(programs := self._attempts()))
-            if self.attempts:  # the loop's trace may lack the size by which products are chosen
+            if self.guard:  # the loop's trace may lack the size by which products are chosen
                 program.get_concrete_function(batch)  # type: ignore[attr-defined]
             done, (logs, status), batch = loop(batch, iterator, tf.constant(left))
             if not self._read(status):
@@ -216,12 +228,12 @@ class Runner:
         """The programs to call on one batch. Each returns the logs and a status."""
         skips = next(filter(None, (c.skips_to_roll_back for c in self.clients)), self.skips)
         watched = [variable for client in self.clients for variable in client.watched]
-        attempts = self.attempts if tf.executing_eagerly() else None
+        attempts = self.attempts if tf.executing_eagerly() and self.is_traced else None
         for step in attempts() if attempts else [self._plain]:
             key = _Program(step, skips and skips.restores_metrics, tuple(map(id, watched)))
             if key not in self._programs:
                 whole = rollback.around(step, self.model, skips) if skips else step
-                is_bare = self.model.run_eagerly or not (attempts or skips or watched)
+                is_bare = not self.is_traced or not (attempts or skips or watched)
                 program = functools.partial(_with_status, whole, attempts, watched)
                 self._programs[key] = program if is_bare else tf_traces.Repeated(program)
             yield self._programs[key]
