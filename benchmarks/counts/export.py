@@ -59,11 +59,14 @@ def step_of_fit(model: keras.Model, measured: Measured = Measured()) -> Callable
     model.make_train_function()
     if not isinstance(runner := model.train_function, Runner):
         return model.train_step
-    step = retaking.step_with_tracker(model, measured, []) if runner.attempts else model.train_step
+    step = model.train_step
+    if runner.attempts:
+        history = ScaleHistory.of(wrappers_of(model)[0])
+        step = retaking.step_with_tracker(model, history, measured, [])
 
     def retakable(batch: Any) -> Any:
         traced = rollback.trace(step, batch)
-        if not tf_graphs.uses(traced.graph, ScaleHistory.of(wrappers_of(model)[0]).report):
+        if not tf_graphs.uses(traced.graph, history.report):
             return traced()
         written = effects.written_variables(traced.graph, rollback.REFUSES_ITSELF)
         handles = {id(handle) for handle, _ in written}

@@ -194,12 +194,13 @@ def split_train_function(model: keras.Model) -> None:
     if not model.jit_compile or (runner := runner_of(model)).is_split:
         return
     runner.is_split = True
-    runner.wrap(function_for(model, model.train_step))
+    runner.wrap(function_for(runner, model.train_step))
 
 
-def function_for(model: keras.Model, step: Callable[[Any], Any]) -> TrainFunction:
+def function_for(runner: Runner, step: Callable[[Any], Any]) -> TrainFunction:
     """The train function that the model would have with `step` as its `train_step`."""
-    runner, jit_compile = runner_of(model), model.jit_compile
+    model = runner.model
+    present, jit_compile = model.train_function, model.jit_compile
     if runner.is_split:
         # Have Keras make a function without XLA, around a step that compiles its own first part.
         step, model.jit_compile = split.split_step(model, step), False
@@ -211,7 +212,7 @@ def function_for(model: keras.Model, step: Callable[[Any], Any]) -> TrainFunctio
         function: TrainFunction = model.train_function
         return function
     finally:
-        model.train_function = runner
+        model.train_function = present
         if runner.is_split:
             model.jit_compile = jit_compile
 

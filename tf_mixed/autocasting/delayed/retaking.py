@@ -28,7 +28,7 @@ from tf_mixed.compare import modes
 from tf_mixed.compat import keras_layers, keras_models, tf_graphs
 from tf_mixed.fit import hooks, rollback
 from tf_mixed.fit.rollback import StepFunction
-from tf_mixed.fit.runner import TrainFunction
+from tf_mixed.fit.runner import Runner, TrainFunction
 from tf_mixed.graph import effects, self_scaled
 from tf_mixed.optimizers.base import applied_steps, skipped_steps, step_of, wrappers_of
 
@@ -42,10 +42,10 @@ _FLOAT32 = AS_IN_ANY_LOOP._replace(is_float32=True)
 
 
 def step_with_tracker(
-    model: keras.Model, measured: Measured, trackers: list[ScaleTracker]
+    model: keras.Model, history: ScaleHistory, measured: Measured, trackers: list[ScaleTracker]
 ) -> Callable[[Any], Any]:
     """`model.train_step` as `measured` has it. Each trace adds to `trackers`."""
-    train_step, history = model.train_step, ScaleHistory.of(wrappers_of(model)[0])
+    train_step = model.train_step
     mode = modes.suspended if measured.is_float32 else contextlib.nullcontext
 
     # Do not add `do_not_convert`: AutoGraph reaches the user's step through this function.
@@ -61,8 +61,9 @@ def step_with_tracker(
 class Retaker:
     """The attempts at each step of one train function, as `fit.runner.Attempts` describes them."""
 
-    def __init__(self, model: keras.Model) -> None:
-        self._model, self._optimizer = model, wrappers_of(model)[0]
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._model = runner, runner.model
+        self._optimizer = wrappers_of(runner.model)[0]
         self._history = ScaleHistory.of(self._optimizer)
         self._programs: dict[Measured, StepFunction] = {}
         self._changes = 0
@@ -116,7 +117,7 @@ class Retaker:
         trackers: list[ScaleTracker] = []
         model, history = self._model, self._history
         usual, measuring = (
-            hooks.function_for(model, step_with_tracker(model, products, trackers))
+            hooks.function_for(self._runner, step_with_tracker(model, history, products, trackers))
             for products in (measured, AS_IN_ANY_LOOP)
         )
 
@@ -167,6 +168,6 @@ def attach(model: keras.Model) -> None:
     if (group := step_of(wrappers[0]).group) and group.passes > 1:
         return
     if marking.is_on(model, ["float16"]) and (runner := hooks.runner_of(model)).attempts is None:
-        runner.attempts = Retaker(model)
+        runner.attempts = Retaker(runner)
     if isinstance(history := step_of(wrappers[0]).judge, ScaleHistory):
         history.forget_measured()  # a file or another rank may give it other values
