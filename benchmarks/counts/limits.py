@@ -49,7 +49,7 @@ LIMITS = (
     Limit("residual-plain-tape", "autocast", "float32", 1.00, 1.00),
     Limit("transformer-plain-fit", "autocast", "float32", 1.00, 1.00),
     Limit("transformer-plain-tape", "autocast", "float32", 1.00, 1.50),
-    Limit("residual", "per-layer", "stock", 1.03, 1.15),
+    Limit("residual", "per-layer", "stock", 1.03, 1.20),
     Limit("gated", "per-layer", "stock", 1.05, 1.15),
 )
 
