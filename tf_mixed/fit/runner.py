@@ -21,7 +21,7 @@ from tf_mixed.compat import tf_traces
 from tf_mixed.fit import graph_loop, rollback
 from tf_mixed.fit.guards import Guard
 from tf_mixed.fit.rollback import StepFunction
-from tf_mixed.graph import effects, walk
+from tf_mixed.graph import effects
 
 TrainFunction = Callable[[Iterator[Any]], Any]  # runs `steps_per_execution` steps, returns logs
 
@@ -190,7 +190,7 @@ class Runner:
         traced = first.get_concrete_function(batch)  # type: ignore[attr-defined]
         (spec,), _ = traced.structured_input_signature
         # A random op counts its draws in its kernel, so a retake would shift all later ones.
-        draws = any(map(effects.is_random, walk.nested_ops(traced.graph.get_operations())))
+        draws = any(map(effects.is_random, effects.with_effects(traced.graph.get_operations())))
         again = (traced if x is first and not draws else _traced_for(spec, x) for x in programs)
         return self._retake(again, batch)
 
