@@ -21,6 +21,7 @@ nav:
       - docs/autocast.md
       - docs/large-models.md
       - docs/optimizers.md
+      - docs/resuming.md
       - docs/diagnosis.md
       - docs/horovod.md
       - docs/horovod-advanced.md

@@ -678,6 +678,14 @@ def test_batch_normalization_asks_for_its_moments(monkeypatch):
         kind()
 
 
+def test_a_seed_s_state_counts_its_draws():
+    (layer := layers.Dropout(0.5, seed=7))(X, training=True)
+    assert keras_layers.draws(layer) == [1]
+    second = layer(X, training=True)
+    keras_layers.set_draws(other := layers.Dropout(0.5, seed=7), [1])
+    tools.assert_same([other(X, training=True)], [second])
+
+
 def test_the_optimizers_of_the_models_inside():
     class Own(keras.Sequential):
         def train_step(self, data):

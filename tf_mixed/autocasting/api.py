@@ -6,14 +6,22 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
 from tf_mixed import progress, transactions
-from tf_mixed.autocasting import announcing, marking, occasions, payoff, rerunning, summary
+from tf_mixed.autocasting import (
+    announcing,
+    arguments,
+    marking,
+    occasions,
+    payoff,
+    rerunning,
+    summary,
+)
 from tf_mixed.autocasting.check import samples, schedule
 from tf_mixed.autocasting.delayed import retaking
 from tf_mixed.autocasting.weights import storage, widening
@@ -90,6 +98,15 @@ def autocast(
     for layer in keras_layers.all_layers(model):  # any of them may be part of another model
         hooks.extend(layer, _EXTENSION)
     return model
+
+
+def repeat(calls: Mapping[keras.Layer, arguments.Arguments]) -> None:
+    """Makes the calls that `arguments.of` has described. Outer layers must come first."""
+    for layer, own in calls.items():
+        if "dtype" in own:
+            kept = [x for x in keras_layers.all_layers(layer) if "keep_float32" in calls.get(x, ())]
+            how = {name: own[name] for name in ("dtype", "check", "products")}
+            autocast(layer, keep_float32=[x for x in kept if x is not layer], **how)
 
 
 def _prepare_function(model: keras.Model, name: str) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_mixed import transactions
 from tf_mixed.autocasting import handling, payoff
@@ -20,6 +22,7 @@ from tf_mixed.compat import keras_layers, tf_traces
 from tf_mixed.optimizers import demand
 
 _MARK = "_tf_mixed_autocast"  # the attribute of a layer
+IN_CHECKPOINTS = "tf_mixed_kept"  # the name of a layer's child
 _METHODS = ("call", "quantized_call")  # Keras runs one or the other
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
 
@@ -28,6 +31,7 @@ _FUNCTIONS = ("train_function", "test_function", "predict_function")
 class _Mark:
     setting: LayerSetting
     log: ProductLog
+    arguments: dict[str, Any]
     chosen_by: tuple[weakref.ref[keras.Layer], ...] = ()  # the models whose `keep_float32` it is in
 
 
@@ -83,7 +87,45 @@ def kept_products(model: keras.Layer) -> list[ProductId]:
 def keep_in_float32(chosen: Iterable[ProductId]) -> None:
     """Until the next `set_dtype`. Each `tf.function` that has run their layers is traced anew."""
     for layer, *place in chosen:
-        _change(layer, kept=vars(layer)[_MARK].setting.kept | {tuple(place)})
+        restore_kept(layer, [place])
+
+
+def kept_of(layer: keras.Layer) -> list[tuple[int, bool]]:
+    return sorted(vars(layer)[_MARK].setting.kept) if _MARK in vars(layer) else []
+
+
+def restore_kept(layer: keras.Layer, places: Iterable[Iterable[Any]]) -> None:
+    """Adds these to its own, if it is under `autocast`."""
+    if _MARK in vars(layer) and (new := set(map(tuple, places)) - set(kept_of(layer))):
+        _change(layer, kept=frozenset([*kept_of(layer), *new]))
+        track_kept(layer)
+
+
+class _Kept(tf.train.experimental.PythonState):
+    def __init__(self, layer: keras.Layer) -> None:
+        self._layer = weakref.ref(layer)
+
+    def serialize(self) -> str:
+        return json.dumps(kept_of(self._layer()))
+
+    def deserialize(self, string_value: str) -> None:
+        restore_kept(self._layer(), json.loads(string_value))
+
+
+def track_kept(layer: keras.Layer) -> None:
+    """Has a `tf.train.Checkpoint` hold its kept products. Most layers never need that."""
+    if IN_CHECKPOINTS not in layer._trackable_children():  # noqa: SLF001
+        layer._track_trackable(_Kept(layer), IN_CHECKPOINTS)  # noqa: SLF001
+
+
+def call_of(layer: keras.Layer) -> dict[str, Any]:
+    """The arguments with which `set_dtype` was given this layer, unless a later call covers it."""
+    mark = vars(layer).get(_MARK)
+    return dict(mark.arguments) if mark and mark.setting.estimator.model() is layer else {}
+
+
+def is_chosen(layer: keras.Layer) -> bool:
+    return _MARK in vars(layer) and bool(vars(layer)[_MARK].chosen_by)
 
 
 def leave_in_float32(model: keras.Layer) -> None:
@@ -109,6 +151,7 @@ def set_dtype(
     multiplying.install()
     demand.SELF_SCALING[model] = is_on
     estimator = payoff.Estimator(model, products)
+    arguments = {"dtype": dtype, "check": check, "products": products}
     kept, preprocessing = map(_with_parts, (chosen, keras_layers.preprocessing_layers(model)))
     is_replaced = functools.cache(lambda owner: model in _with_parts([owner]))
     for layer in keras_layers.all_layers(model):
@@ -120,7 +163,7 @@ def set_dtype(
         reason = "it is in `keep_float32`" if chosen_by else reason
         reason = "autocast is off" if dtype == "float32" else reason
         setting = LayerSetting("float32" if reason else dtype, reason, check, estimator)
-        _set_mark(layer, _Mark(setting, ProductLog(), tuple(chosen_by)))
+        _set_mark(layer, _Mark(setting, ProductLog(), arguments, tuple(chosen_by)))
         for name in _METHODS:
             if not isinstance(method := getattr(layer, name), _WrappedMethod):
                 transactions.assign(vars(layer), name, _WrappedMethod(layer, method))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -80,6 +81,16 @@ def child_layers(layer: keras.Layer) -> list[keras.Layer]:
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """The weights that `layer` made itself, not those of its children."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def draws(layer: keras.Layer) -> list[int]:
+    """How often each of its own seed generators has been asked."""
+    return [int(generator.state.numpy()[1]) for generator in layer._seed_generators]
+
+
+def set_draws(layer: keras.Layer, counts: Iterable[int]) -> None:
+    for generator, count in zip(layer._seed_generators, counts, strict=False):
+        generator.state.assign([generator.state.numpy()[0], count])
 
 
 def own_statistics(layer: keras.Layer) -> list[keras.Variable]:

@@ -51,6 +51,16 @@ VECTORIZED_COPY = f"{_TF}.ops.parallel_for.pfor._create_op"
 KERAS_GRADIENT, OPTIMIZER_BUILD = "keras.src.ops.custom_gradient", "keras.Optimizer.build"
 RUNS_EAGERLY = f"{_FUNCTIONS}.polymorphic_function.Function._run_functions_eagerly"
 VARIABLE_HANDLE = f"{_TF}.ops.resource_variable_ops.BaseResourceVariable.handle"
+DEFINE_FUNCTION = f"{_FUNCTIONS}.tracing_compilation._maybe_define_function"
+_SAVING, _BACKUP = "keras.src.saving.saving_lib", "keras.callbacks.BackupAndRestore"
+SAVE_STATE, LOAD_STATE = f"{_SAVING}._save_state", f"{_SAVING}._load_state"
+LOAD_WEIGHTS = f"{_SAVING}.load_weights_only"
+_LEGACY, SET_WEIGHTS = "keras.src.legacy.saving.legacy_h5_format", "keras.Layer.set_weights"
+SAVES = (f"{_SAVING}.save_model", f"{_SAVING}.save_weights_only", f"{_LEGACY}.save_model_to_hdf5")
+LEGACY_LOADS = tuple(f"{_LEGACY}.load_weights_from_hdf5_group{way}" for way in ("", "_by_name"))
+BACKUP_SAVE, BACKUP_LOAD = f"{_BACKUP}._save_model", f"{_BACKUP}._load_model"
+CHECKPOINT_BIND = f"{_TF}.checkpoint.restore.CheckpointPosition.bind_object"
+MOMENTS = "keras.layers.BatchNormalization._moments"
 TAPE_GRADIENT = "tensorflow.GradientTape.gradient"
 
 TABLE = (
@@ -60,6 +70,24 @@ TABLE = (
         Scope.PROCESS,
         "optimizers autocast horovod diagnose",
         "An optimizer or a layer is never shown the model that holds it, nor a callback its list.",
+    ),
+    Patch(
+        f"{SAVE_STATE} {LOAD_STATE} {LOAD_WEIGHTS} {CHECKPOINT_BIND}",
+        Scope.PROCESS,
+        "optimizers autocast horovod diagnose",
+        "A file also holds what a resume needs: adapters, trained digits and `autocast`'s choices.",
+    ),
+    Patch(
+        f"{' '.join(SAVES)} {BACKUP_SAVE} {BACKUP_LOAD}",
+        Scope.PROCESS,
+        "optimizers autocast horovod diagnose",
+        "A kill or a full disk must not cost the file that was saved before.",
+    ),
+    Patch(
+        MOMENTS,
+        Scope.PROCESS,
+        "horovod",
+        "Keras's `synchronized=True` knows only the replicas of `tf.distribute`.",
     ),
     Patch(
         """BatchMatMulV2 BatchMatMulV3 Conv2D Conv2DBackpropFilter Conv2DBackpropInput Conv3D
@@ -88,7 +116,7 @@ TABLE = (
         "A `tf.function` inside a model needs a trace for each precision in which that runs.",
     ),
     Patch(
-        f"{CACHE_LOOKUP} {CACHE_ADD}",
+        f"{CACHE_LOOKUP} {CACHE_ADD} {DEFINE_FUNCTION}",
         Scope.PROCESS,
         "autocast diagnose horovod",
         "A trace is dropped once a layer or a weight that it holds has changed its type.",
@@ -104,6 +132,12 @@ TABLE = (
         Scope.PROCESS,
         "16-bit-weights",
         "A frozen weight reaches its product in 16 bits, and a trained one gets float32 moments.",
+    ),
+    Patch(
+        f"{SET_WEIGHTS} {' '.join(LEGACY_LOADS)}",
+        Scope.PROCESS,
+        "16-bit-weights",
+        "Weights that were trained in float32 must not be rounded when they return.",
     ),
     Patch(
         KERAS_GRADIENT,

@@ -160,5 +160,14 @@ def _install() -> None:
 
         return lookup_fresh
 
+    def until_fresh(define: Any) -> Any:
+        def define_fresh(*args: Any, **kwargs: Any) -> Any:
+            """A trace may itself replace a weight that it has read."""
+            trace = define(*args, **kwargs)
+            return define(*args, **kwargs) if is_stale(trace) else trace
+
+        return define_fresh
+
+    patches.install(patches.DEFINE_FUNCTION, until_fresh)
     patches.install(patches.CACHE_ADD, with_date)
     patches.install(patches.CACHE_LOOKUP, without_stale)

@@ -19,6 +19,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import pkgutil
 import threading
 import warnings
 import weakref
@@ -85,10 +86,12 @@ def _current_run() -> _KerasRun:
 
 def extend(owner: keras.Optimizer | keras.Layer, extension: Extension) -> None:
     install()
+    # By name, since it builds on `autocast`, which `load_model` may have to turn on.
+    of_files = pkgutil.resolve_name("tf_mixed.files:install")()
     for models in _SHOWN.values():
         models.clear()
-    if extension not in (earlier := vars(owner).get(_EXTENSIONS, ())):
-        vars(owner)[_EXTENSIONS] = (*earlier, extension)
+    earlier = vars(owner).get(_EXTENSIONS, ())
+    vars(owner)[_EXTENSIONS] = tuple(dict.fromkeys((*earlier, extension, of_files)))
 
 
 def extensions_of(model: keras.Model) -> list[Extension]:

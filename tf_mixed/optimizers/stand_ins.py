@@ -1,13 +1,13 @@
 """Has a model's plain optimizers take their steps through wrappers that the user never sees.
 
-So they skip bad steps, and can refuse one. The model keeps its own objects, and saves only those.
+So they skip bad steps, and can refuse one. The model keeps its own objects.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, final
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast, final
 
 import keras
 import tensorflow as tf
@@ -15,7 +15,12 @@ import tensorflow as tf
 from tf_mixed import scopes
 from tf_mixed.compat import keras_layers, keras_models, keras_optimizers, tf_traces
 from tf_mixed.fit import hooks
-from tf_mixed.optimizers.base import restore_after_skips, step_of, warning_of_stalls
+from tf_mixed.optimizers.base import (
+    restore_after_skips,
+    scale_history_of,
+    step_of,
+    warning_of_stalls,
+)
 from tf_mixed.optimizers.on_demand import OnDemandLossScaleOptimizer
 
 _STAND_IN = "_tf_mixed_stand_in"  # the attribute of an optimizer
@@ -66,12 +71,7 @@ class _OfModel:
     """Those of one train function, as `fit.runner.StandIns` describes them."""
 
     def __init__(self, model: keras.Model) -> None:
-        plain = _plain_optimizers(model)
-        with tf.init_scope(), _scope_of(model):
-            for own in plain:
-                if _STAND_IN not in vars(own):
-                    vars(own)[_STAND_IN] = _StandIn(own)
-        self._members: list[_StandIn] = [vars(own)[_STAND_IN] for own in plain]
+        self._members = [_stand_in(model, own) for own in _plain_optimizers(model)]
         self.wrappers: Sequence[keras.Optimizer] = [member.wrapper for member in self._members]
 
     @contextlib.contextmanager
@@ -83,6 +83,26 @@ class _OfModel:
             yield
 
 
+def _stand_in(model: keras.Model, own: keras.Optimizer) -> _StandIn:
+    if _STAND_IN not in vars(own):
+        with tf.init_scope(), scope_of(model):
+            vars(own)[_STAND_IN] = _StandIn(own)
+    return cast("_StandIn", vars(own)[_STAND_IN])
+
+
+def state_of(own: keras.Optimizer) -> dict[str, keras.Variable]:
+    """The variables of its stand-in, if it has one."""
+    step = step_of(vars(own)[_STAND_IN].wrapper) if _STAND_IN in vars(own) else None
+    return step.scaler.variables | step.scale_history if step else {}
+
+
+def restore(model: keras.Model, own: keras.Optimizer, values: Mapping[str, Any]) -> None:
+    if any(own is plain for plain in _plain_optimizers(model)):
+        scale_history_of(_stand_in(model, own).wrapper)
+        for name in state_of(own).keys() & values.keys():
+            state_of(own)[name].assign(values[name])
+
+
 def _plain_optimizers(model: keras.Model) -> list[keras.Optimizer]:
     layers, is_own = keras_layers.all_layers(model), keras_models.has_own_step(model, "train_step")
     found = keras_models.optimizers_in_step(model)
@@ -92,7 +112,7 @@ def _plain_optimizers(model: keras.Model) -> list[keras.Optimizer]:
     return [x for x in found if not isinstance(x, stock) or (is_idle and type(x) is stock)]
 
 
-def _scope_of(model: keras.Model) -> contextlib.AbstractContextManager[object]:
+def scope_of(model: keras.Model) -> contextlib.AbstractContextManager[object]:
     strategy = model.distribute_strategy
     is_current = strategy is tf.distribute.get_strategy()
     return contextlib.nullcontext() if is_current else strategy.scope()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, cast, final
 
@@ -12,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import progress, transactions, world
-from tf_mixed.autocasting import marking
+from tf_mixed.autocasting import arguments, marking
 from tf_mixed.autocasting.check import messages, subjects
 from tf_mixed.autocasting.check.checker import Checker, IncomparableError
 from tf_mixed.autocasting.check.fingerprint import Fingerprint
@@ -30,6 +31,7 @@ _FIRST_CALLS, _LONG_CALL = 4, 256
 # Shares of a layer's size. So many changes below the large one bring a check, and then a few more.
 _LARGE_CHANGE, _CHANGE_IN_TRAINING, _FIRST_CHANGES = 0.25, 0.05, 16
 _OF_LOOP = "_tf_mixed_schedule"  # the attribute of a model in a custom loop
+_AGREED = weakref.WeakSet[keras.Layer]()
 
 Check = Callable[[Checker, Any], list[Fault]]  # gets the data of a step
 Gather = Callable[[Any], list[Any]]  # from a value to that of each rank
@@ -198,6 +200,9 @@ def autocast_check(model: keras.Layer, compute_loss: Callable[..., Any], *data: 
             "Call it as `autocast_check(model, compute_loss, x, y)`, with a function of the batch. "
             f"Received: {type(model).__name__} and {type(compute_loss).__name__}"
         )
+    if model not in _AGREED:  # a rank that has no check would leave the others waiting
+        arguments.require_alike(list(enumerate(world.gather(arguments.of_all(model)))))
+        _AGREED.add(model)
     if not marking.wants_check(model):
         return
     schedule: Schedule | None = vars(model).get(_OF_LOOP)

@@ -3,8 +3,8 @@
 While a layer runs under `autocast`, such a weight reads as a float32 tensor. That tensor knows its
 16-bit form, so `stored_products.py` can multiply by that instead, and a graph never computes it.
 
-A weight that trains is *promoted*: its Keras variable gets a float32 one of TensorFlow's. That must
-wait until training begins, since a user may still freeze the model, or enable LoRA.
+A weight that trains or is moved is *promoted*: its Keras variable gets a float32 one of
+TensorFlow's. That must wait until training begins, since a user may still freeze the model.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from tf_mixed import scopes, transactions
+from tf_mixed import floats, scopes, transactions
 from tf_mixed.compare import modes
 from tf_mixed.compat import keras_layers, patches, tf_graphs, tf_tapes, tf_traces
 from tf_mixed.graph import self_scaled
@@ -30,6 +30,10 @@ _FEW_ENTRIES = 2**24
 _NARROW = "_tf_mixed_narrow"  # the attribute of a widened tensor
 # What the running layer has read, so that eager code widens each weight once. None outside a layer.
 _READS = contextvars.ContextVar[dict[Hashable, tf.Tensor] | None]("reads", default=None)
+
+# While a file is loaded, the ids of the weights that keep all the digits which it gives them.
+_LOADED = contextvars.ContextVar[set[int] | None]("loaded", default=None)
+_WAS_STORED = "_tf_mixed_was_stored"  # the attribute of a variable
 
 
 class _NarrowForm(NamedTuple):
@@ -66,10 +70,25 @@ class StoredVariable(keras.Variable):
         return _widened(lambda: variable.sparse_read(indices), is_weight=False)
 
     def assign(self, value: Any) -> Any:
-        """What a layer writes is its state, and rounding would stall a moving average."""
-        if _READS.get() is not None and not modes.is_dry_run():
+        """Rounding would stall a moving average, so a weight that the program moves is promoted."""
+        if not modes.is_dry_run() and self._is_moved_by(value):
             promote([self])
         return keras.Variable.assign(self, value)
+
+    def _is_moved_by(self, value: Any) -> bool:
+        """Eager code may also replace it, as by other pretrained weights. Those lie far away."""
+        if (eligible := _LOADED.get()) is not None and id(self) not in eligible:
+            return False
+        if _READS.get() is not None or not tf.executing_eagerly():
+            return True
+        if eligible is not None:
+            return self.would_round(value)
+        new, old = (tf.cast(floats.backend_value(x), tf.float32) for x in (value, self))
+        return bool(new.shape == old.shape and 0 < tf.norm(new - old) < tf.norm(old) / 2)
+
+    def would_round(self, value: Any) -> bool:
+        new = tf.cast(floats.backend_value(value), tf.float32)
+        return bool(tf.reduce_any(new != tf.cast(tf.cast(new, self.dtype), tf.float32)))
 
 
 def _widened(read: Callable[[], tf.Tensor], is_weight: bool = True) -> tf.Tensor:
@@ -94,6 +113,26 @@ def narrow_form(tensor: tf.Tensor) -> tf.Tensor:
 def store(variable: keras.Variable) -> None:
     _install()
     _set_class(variable, StoredVariable)
+    transactions.assign(vars(variable), _WAS_STORED, True)
+
+
+def history_of(variable: keras.Variable) -> str:
+    """Its type if it is stored in 16 bits, or was until it was promoted. Otherwise empty."""
+    return str(variable.dtype) if _WAS_STORED in vars(variable) else ""
+
+
+def store_as(variable: keras.Variable, dtype: str) -> None:
+    """Gives a float32 weight that history."""
+    if dtype in DTYPES:
+        _convert(variable, dtype)
+        store(variable)
+    vars(variable)[_WAS_STORED] = True
+
+
+def loaded(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Goes around a load. A file may not say what was trained, but that is cheap to presume."""
+    is_cheap = isinstance(model, keras.Layer) and is_cheap_to_promote(model)
+    return scopes.assigned(_LOADED, set(map(id, model.trainable_weights if is_cheap else ())))
 
 
 def _set_class(variable: keras.Variable, kind: type) -> None:
@@ -137,20 +176,20 @@ def promote(variables: Iterable[Any]) -> None:
     for variable in variables:
         if isinstance(variable, StoredVariable):
             _set_class(variable, keras.Variable)
-            _widen(variable)
+            _convert(variable, "float32")
 
 
-def _widen(variable: keras.Variable) -> None:
-    """Gives it a float32 variable of TensorFlow's in place of its own, even during a trace."""
+def _convert(variable: keras.Variable, dtype: str) -> None:
+    """Gives it another variable of TensorFlow's in place of its own, even during a trace."""
     old = variable._value  # noqa: SLF001
-    if graph := tf_graphs.function_graph():  # the trace may have read it, and will still run once
+    if graph := tf_graphs.function_graph():  # the trace may have read it
         graph.add_to_collection("tf_mixed_replaced", old)
     transactions.on_undo(variable.__dict__.update, dict(variable.__dict__))
     strategy = None if tf.distribute.has_strategy() else getattr(old, "distribute_strategy", None)
     scope = strategy.scope() if strategy else contextlib.nullcontext()
     with tf.init_scope(), tf_tapes.not_recorded(), tf_traces.without_retracing(), scope:
-        variable._dtype = "float32"  # noqa: SLF001
-        variable._initialize(tf.cast(getattr(old, "values", [old])[0], tf.float32))  # noqa: SLF001
+        variable._dtype = dtype  # noqa: SLF001
+        variable._initialize(tf.cast(getattr(old, "values", [old])[0], dtype))  # noqa: SLF001
     tf_traces.note_replacement(old, variable._value)  # noqa: SLF001
 
 
@@ -159,6 +198,32 @@ def _install() -> None:
     for op_type in ("Reshape", "Transpose"):
         patches.install(op_type, _passing_narrow_form)
     patches.install(patches.OPTIMIZER_BUILD, _promoting_first)
+    patches.install(patches.SET_WEIGHTS, _keeping_digits)
+    for target in patches.LEGACY_LOADS:
+        patches.install(target, _as_load)
+
+
+def _as_load(load: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(load)
+    def load_digits(group: Any, model: keras.Model, *args: Any, **kwargs: Any) -> None:
+        with loaded(model):
+            load(group, model, *args, **kwargs)
+
+    return load_digits
+
+
+def _keeping_digits(set_weights: Callable[..., None]) -> Callable[..., None]:
+    """A single layer is left out, since a large model may be filled one layer at a time."""
+
+    @functools.wraps(set_weights)
+    def set_digits(layer: keras.Layer, weights: Any) -> None:
+        if isinstance(layer, keras.Model) and is_cheap_to_promote(layer):
+            for own, value in zip(layer.weights, weights, strict=False):
+                if isinstance(own, StoredVariable) and own.trainable and own.would_round(value):
+                    promote([own])
+        set_weights(layer, weights)
+
+    return set_digits
 
 
 def _promoting_first(build: Callable[..., Any]) -> Callable[..., Any]:
