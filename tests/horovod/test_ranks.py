@@ -13,7 +13,7 @@ ON_FOUR = ["collectives_in_process_sets", "two_process_sets_train_two_models"]
 LONG = """other_formats_get_no_scaling stock_wrapper_in_eager_execution xla_needs_no_callback
 steps_that_cannot_be_split the_doctor_s_checks_can_fail a_window_with_an_overflow
 resuming_from_other_files a_local_layer_in_fit a_recurrent_model_with_a_short_last_batch
-retakes_in_a_plain_graph""".split()
+retakes_in_a_plain_graph more_runs_are_killed""".split()
 
 
 def scenarios_of(*modules):
@@ -26,6 +26,7 @@ LAUNCHES = {
     ("gloo", 2): scenarios_of("basics"),  # `be_killed` is last
     ("more", "gloo", 2): scenarios_of("parting", "features", "overlap"),
     ("scores", "gloo", 2): scenarios_of("scoring"),
+    ("resumes", "gloo", 2): scenarios_of("resuming"),
     ("long", "gloo", 2): LONG,
     ("mpi", 2): [*CORE, "uneven_shards_and_callbacks_on_rank_0", "be_killed"],
     ("gloo", 4): [*CORE, "collectives", *ON_FOUR, "buckets_leave_one_after_another"],
@@ -43,8 +44,12 @@ def with_launch(*how):
 
 
 def marks(how):
-    """`make test` has the shortest launch, and `make slow-test` two more."""
-    tier = pytest.mark.slow if how in (("gloo", 2), ("scores", "gloo", 2)) else pytest.mark.full
+    """`make test` has the shortest launch, and `make slow-test` three more."""
+    tier = (
+        pytest.mark.slow
+        if how[0] in ("scores", "resumes") or how == ("gloo", 2)
+        else pytest.mark.full
+    )
     return [with_launch(*how), *[tier] * (how != ("mpi", 2))]
 
 

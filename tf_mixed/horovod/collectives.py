@@ -16,7 +16,8 @@ from typing import Any, TypeVar, cast
 import horovod.tensorflow as raw
 import tensorflow as tf
 
-from tf_mixed import devices, floats
+from tf_mixed import devices, floats, sync_batch_norm
+from tf_mixed.autocasting.weights import storage
 from tf_mixed.errors import UserError
 from tf_mixed.fit import hooks
 from tf_mixed.horovod import compression as float16
@@ -37,6 +38,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     """
     raw.init(comm, process_sets)
     hooks.install()
+    sync_batch_norm.install()
     # Bound to one core, as `mpirun` may have it, TensorFlow runs one op at a time. It would then
     # start no allreduce before the backward pass has ended.
     is_bound = sys.platform == "linux" and len(os.sched_getaffinity(0)) == 1
@@ -320,7 +322,8 @@ def broadcast_(
     for index, variable in enumerate(variables):
         if not is_seed(variable):
             label = f"Horovod_{name or 'broadcast'}_{index}"
-            variable.assign(broadcast(variable, root_rank, label, process_set=process_set))
+            with storage.loaded(None):
+                variable.assign(broadcast(variable, root_rank, label, process_set=process_set))
     layer_state.after_broadcast(variables, Team(process_set))
     return list(map(_tensor, variables))
 

@@ -82,13 +82,13 @@ def match_norms(layers: Sequence[keras.Layer], team: Team) -> None:
     """
     if not (team.is_global and team.is_distributed):
         return
-    norms = [x for x in layers if isinstance(x, sync_batch_norm.SyncBatchNormalization)]
-    own = [norm.collective_name for norm in norms]
+    norms = list(filter(sync_batch_norm.is_synchronized, layers))
+    own = list(map(sync_batch_norm.collective_name, norms))
     names, fresh = zip(*team.gather((own, uuid.uuid4().hex[:12]), "norms").values(), strict=True)
     if len(set(map(len, names))) == 1:  # or else a rank has not built the model yet
         for index, (norm, *theirs) in enumerate(zip(norms, *names, strict=True)):
             if not theirs[0] or len(set(theirs)) > 1:
-                norm.name_collective(f"sum_{fresh[0]}_{index}")
+                sync_batch_norm.name_collective(norm, f"sum_{fresh[0]}_{index}")
 
 
 def unlike_preprocessing(model: keras.Model, team: Team, local: Sequence[Any]) -> str:

@@ -11,7 +11,9 @@ import h5py
 import horovod.tensorflow as raw
 import keras
 
+from tf_mixed import files, scopes
 from tf_mixed.compat import keras_models, keras_optimizers
+from tf_mixed.horovod.callbacks import resuming
 from tf_mixed.horovod.group import group_of
 from tf_mixed.horovod.optimizer import DistributedOptimizer, join
 from tf_mixed.optimizers.base import ScalingOptimizer
@@ -39,8 +41,10 @@ def load_model(
     made: list[ScalingOptimizer] = []
     objects |= {name: _as_class(f, made) for name, f in objects.items() if _is_factory(f)}
     logging.getLogger("absl").addFilter(_is_not_about_state)
+    files.install()
     try:
-        model = keras.saving.load_model(filepath, objects)
+        with scopes.assigned(files.extras.IS_FOR_RANKS, True):
+            resuming.LOADED.add(model := keras.saving.load_model(filepath, objects))
     finally:
         logging.getLogger("absl").removeFilter(_is_not_about_state)
     if (optimizer := keras_models.compiled_with(model, "optimizer")) is None:

@@ -11,7 +11,7 @@ import keras
 from tf_mixed import settings
 from tf_mixed.compat import keras_optimizers
 from tf_mixed.fit import hooks
-from tf_mixed.horovod.callbacks import lockstep
+from tf_mixed.horovod.callbacks import automatic
 from tf_mixed.horovod.exchange import Exchange, local_weights
 from tf_mixed.horovod.group import HorovodGroup, group_of
 from tf_mixed.horovod.team import Team
@@ -101,7 +101,7 @@ def PartialDistributedOptimizer(
 
 def join(optimizer: ScalingOptimizer, group: HorovodGroup) -> None:
     step_of(optimizer).group = group
-    hooks.extend(optimizer, lockstep.EXTENSION)
+    hooks.extend(optimizer, automatic.EXTENSION)
     optimizer.register_local_var = group.register_local_var
 
 

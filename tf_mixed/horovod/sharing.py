@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_mixed import floats
+from tf_mixed.autocasting.weights import storage
 from tf_mixed.compat import keras_models, keras_optimizers
 from tf_mixed.horovod import collectives
 from tf_mixed.horovod.group import group_of
@@ -46,15 +47,21 @@ def state_of(optimizers: Sequence[keras.Optimizer], team: Team | None = None) ->
 def copy_from(root: int, variables: Sequence[Any], team: Team) -> None:
     if not team.is_distributed:
         return
-    shapes = [(tuple(variable.shape), tf.as_dtype(variable.dtype).name) for variable in variables]
-    of_root = raw.broadcast_object(shapes, root, name="shapes", process_set=team.process_set)
-    agree = team.gather(shapes == of_root, "same_shapes")
+    of_root = raw.broadcast_object(_forms(variables), root, "shapes", process_set=team.process_set)
+    # The root may have loaded weights that had left their 16 bits.
+    pairs = zip(variables, of_root, strict=False)
+    storage.promote(variable for variable, (_, dtype) in pairs if dtype == "float32")
+    agree = team.gather(_forms(variables) == of_root, "same_shapes")
     if others := [rank for rank, is_same in agree.items() if not is_same]:
         raise ValueError(
             f"The ranks have different variables: those of ranks {others} are not those of rank "
             f"{root}. Build the same model and the same optimizer on every rank."
         )
     collectives.broadcast_variables(variables, root, team.process_set)
+
+
+def _forms(variables: Sequence[Any]) -> list[tuple[tuple[int, ...], str]]:
+    return [(tuple(variable.shape), tf.as_dtype(variable.dtype).name) for variable in variables]
 
 
 @tf.function(autograph=False)

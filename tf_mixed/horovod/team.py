@@ -57,6 +57,10 @@ class Team:
         return len(self.ranks) > 1 or (self.is_global and is_elastic())
 
     @property
+    def rank(self) -> int:
+        return int(raw.rank())
+
+    @property
     def is_first(self) -> bool:
         return bool(raw.rank() == self.ranks[0])
 

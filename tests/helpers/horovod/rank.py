@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tf_mixed.horovod as hvd
 from tests.helpers.horovod.common import SCENARIOS
-from tests.horovod.scenarios import basics, features, overlap, parting, scoring  # noqa: F401
+from tests.horovod.scenarios import basics, features, overlap, parting, resuming, scoring  # noqa: F401
 
 if __name__ == "__main__":
     warnings.simplefilter("error", UserWarning)

@@ -114,8 +114,8 @@ def uneven_data_without_the_callback(folder):
     joined = [array[: 2 * SHARD * hvd.size()] for array in data(steps=16)]
     assert_like_one_process(model, "functional", sgd(), joined, tolerance=1e-6)
     model.set_weights([weight + hvd.rank() for weight in model.get_weights()])
-    with pytest.warns(UserWarning, match="train different models.*BroadcastGlobalVariables"):
-        model.fit(batches(2), shuffle=False, verbose=0)
+    model.fit(batches(2), shuffle=False, verbose=0)
+    assert_identical(model)
 
 
 @scenario

@@ -13,6 +13,7 @@ from benchmarks.zoo import models
 from tests.helpers import tools
 from tests.helpers.horovod.common import SHARD, assert_identical, data, fit, make, scenario, sgd
 from tf_mixed.compare import probe
+from tf_mixed.sync_batch_norm import collective_name
 
 
 class Largest(keras.Metric):
@@ -185,7 +186,7 @@ def a_backup_resumes_on_all_ranks(folder):
         assert not (folder / place).exists() and not list(folder.glob(".tf_mixed*"))
     with pytest.raises(ZeroDivisionError):
         run("other", [1], fails=True)
-    with pytest.raises(ValueError, match=r"Rank 1 has restored.*`root_rank=1`"):
+    with pytest.raises(ValueError, match=r"Rank 1 has restored.*root_rank=1"):
         run("other", [1])
 
 
@@ -222,9 +223,9 @@ def synchronized_norms_of_two_models_keep_names_of_their_own(folder):
     first, second = (distributed(hvd.SyncBatchNormalization()) for _ in range(2))
     for model in (first, second):
         hvd.broadcast_variables(model.variables, 0)
-    names = [model.layers[0].collective_name for model in (first, second)]
+    names = [collective_name(model.layers[0]) for model in (first, second)]
     both = distributed(first, layers.Dense(3), second)
     fit(both, *data(hvd.rank(), steps=1))
     both.make_train_function()
-    assert names == [model.layers[0].collective_name for model in (first, second)]
+    assert names == [collective_name(model.layers[0]) for model in (first, second)]
     assert names[0] != names[1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from typing import Any
 
@@ -14,6 +13,7 @@ from tf_mixed import devices, settings
 from tf_mixed.compare import probe
 from tf_mixed.compat import keras_layers, keras_models
 from tf_mixed.horovod import layer_outputs, layer_state, sharing
+from tf_mixed.horovod.callbacks import resuming
 from tf_mixed.horovod.callbacks.lockstep import CHECK_EVERY, LockstepCallback
 from tf_mixed.horovod.team import Team
 from tf_mixed.optimizers.base import has_pending_state
@@ -24,8 +24,8 @@ _COMPARED: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 class BroadcastGlobalVariablesCallback(LockstepCallback):
     """Copies one rank's weights, optimizer state and scales to all, before the first update.
 
-    It then checks that they compute the same, and that their weights stay equal. Give it to every
-    rank.
+    It then checks that they compute the same, and that their weights stay equal. `fit` has one by
+    itself, with the first rank as its root. For other arguments, give one to every rank.
 
     Args:
         root_rank: The rank whose state is copied.
@@ -60,13 +60,6 @@ class BroadcastGlobalVariablesCallback(LockstepCallback):
             raise ValueError(f"`root_rank` must be below {raw.size()}. Received: {self.root_rank}")
         if not self.team.is_global and self.root_rank not in (ranks := self.team.process_set.ranks):
             raise ValueError(f"`root_rank` must be one of {ranks}. Received: {self.root_rank}")
-        layers = keras_layers.all_layers(self.model) if self.team.is_distributed else []
-        if any(isinstance(x, keras.layers.BatchNormalization) and x.synchronized for x in layers):
-            warnings.warn(
-                "`synchronized=True` has no effect under Horovod. Use "
-                "`hvd.SyncBatchNormalization` in place of that layer.",
-                stacklevel=2,
-            )
         super().on_train_begin(logs)
 
     def before_first_step(self, batch: Any) -> None:
@@ -90,6 +83,7 @@ class BroadcastGlobalVariablesCallback(LockstepCallback):
         layer_state.watch(keras_layers.all_layers(model))
         with devices.on(self.device):
             sharing.copy_from(self.root_rank, shared, self.team)
+        resuming.follow_draws(model, self.team, self.root_rank)
         if self.check_every and (
             name := self._unlike_preprocessing() or self._unlike_outputs(batch)
         ):

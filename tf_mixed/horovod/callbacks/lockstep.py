@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from tf_mixed.compat import keras_layers
-from tf_mixed.fit import guards, hooks
+from tf_mixed.fit import hooks
 from tf_mixed.horovod import layer_state
 from tf_mixed.horovod.callbacks import resuming
 from tf_mixed.horovod.group import groups_of
@@ -60,6 +60,7 @@ class LockstepCallback(hooks.HookedCallback):
         if not (team.is_distributed or (self.broadcasts and self.team.is_distributed)):
             return
         self._voting = team
+        resuming.agree_on_autocast(model, team)
         hooks.call_after_begin(self._after_begin)
         checker = WeightChecker(
             model, team, self.local_variables, self.check_every, self.root_rank, self.broadcasts
@@ -85,31 +86,3 @@ class LockstepCallback(hooks.HookedCallback):
         if voter:
             voter.leave_fit()
         hooks.detach_all(self.model)
-
-
-def _prepare_function(model: keras.Model, name: str) -> None:
-    if name != guards.TRAIN:
-        return
-    for index, group in enumerate(groups_of(model)):
-        group.index_in_model = index
-    if _has_distributed_optimizer(model):
-        hooks.split_train_function(model)
-        hooks.runner_of(model).missing_vote_warning = (
-            "tf_mixed could not attach to this training loop, which is not `keras.Model.fit`. So "
-            "the ranks will hang if one runs out of data or stops early. Call `super().fit`, or "
-            "give every rank `hvd.callbacks.BroadcastGlobalVariablesCallback(0)`."
-        )
-
-
-def _add_to_fit(model: keras.Model, callbacks: keras.callbacks.CallbackList) -> None:
-    if _has_distributed_optimizer(model) and not hooks.holds(callbacks, LockstepCallback):
-        callbacks.callbacks.insert(0, callback := LockstepCallback())
-        callback.set_model(model)
-
-
-def _has_distributed_optimizer(model: keras.Model) -> bool:
-    """A tape's group does not count. A rank that has not taken a step yet would lack it."""
-    return any(group.needs_split and not group.by_tape for group in groups_of(model))
-
-
-EXTENSION = hooks.Extension(_prepare_function, _add_to_fit)

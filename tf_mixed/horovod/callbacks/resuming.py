@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,8 +12,24 @@ import horovod.tensorflow as raw
 import keras
 from keras.callbacks import BackupAndRestore, CallbackList, ModelCheckpoint
 
-from tf_mixed.compat import keras_optimizers
+from tf_mixed.autocasting import api, arguments
+from tf_mixed.compat import keras_layers, keras_optimizers
 from tf_mixed.horovod.team import Team
+
+LOADED = weakref.WeakSet[keras.Model]()  # by `hvd.load_model`
+
+
+def agree_on_autocast(model: keras.Model, team: Team) -> None:
+    """A model from a file that says nothing of `autocast` follows the ranks that built theirs."""
+    own = arguments.of_all(model)
+    each = team.gather((own, model in LOADED and not own), "autocast")
+    decided = [(rank, theirs) for rank, (theirs, follows) in each.items() if not follows]
+    if not decided:
+        return
+    arguments.require_alike(decided)
+    if model in LOADED and not own and (wanted := decided[0][1]):
+        api.repeat(dict(zip(arguments.layers_of(model), wanted, strict=False)))
+        model.make_train_function()
 
 
 def follow(model: keras.Model, team: Team, root: int | None) -> None:
@@ -29,14 +46,23 @@ def follow(model: keras.Model, team: Team, root: int | None) -> None:
     if root in starts and restored and not epoch:
         raise ValueError(
             f"Rank {restored[0]} has restored a backup, but the broadcast would replace its "
-            f"weights by those of rank {root}, which has none. Pass the broadcast callback "
-            f"`root_rank={restored[0]}`, or give that backup to rank {root}."
+            f"weights by those of rank {root}, which has none. Give every rank "
+            f"`BroadcastGlobalVariablesCallback(root_rank={restored[0]})`, or give that backup "
+            f"to rank {root}."
         )
     if epoch:
         set_restored_epoch(model, epoch)
     for member, rate in zip(members, rates, strict=False):
         if float(member.learning_rate) != rate:
             member.learning_rate = rate
+
+
+def follow_draws(model: keras.Model, team: Team, root: int) -> None:
+    """Each rank keeps its seeds, and goes on with them from where the root is."""
+    layers = keras_layers.all_layers(model)
+    of_root = team.gather(list(map(keras_layers.draws, layers)), "draws").get(root, ())
+    for layer, counts in zip(layers, of_root, strict=False):
+        keras_layers.set_draws(layer, counts)
 
 
 def leave_one_writer(callbacks: CallbackList, team: Team, has_local_variables: bool) -> None:
