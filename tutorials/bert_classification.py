@@ -79,7 +79,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     callbacks = [guard, run]
     if team.size > 1:
         optimizer = hvd.DistributedOptimizer(optimizer)  # ours
-        callbacks.insert(0, hvd.callbacks.BroadcastGlobalVariablesCallback(0))  # ours
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=True)
 

@@ -150,7 +150,7 @@ def main(arguments: list[str] | None = None) -> None:
     if is_stock:
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
     else:
-        optimizer = tf_mixed.AdaptiveLossScaleOptimizer(optimizer)  # ours: saves the scales
+        optimizer = tf_mixed.AdaptiveLossScaleOptimizer(optimizer)  # ours
     scoring, callbacks = [], [keras.callbacks.LearningRateScheduler(lambda e: 3e-3 * 0.93**e)]
     if rank == 0:  # after a resume, any other ranks get its epoch and its weights
         how = {"double_checkpoint": True, "delete_checkpoint": False}
@@ -158,7 +158,6 @@ def main(arguments: list[str] | None = None) -> None:
     if ranks > 1:
         optimizer = hvd.DistributedOptimizer(optimizer)  # ours: averages the ranks' gradients
         scoring += [hvd.callbacks.MetricAverageCallback()]  # ours: scores of all ranks' data
-        callbacks += [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]  # ours: all start alike
 
     def loss(target: Any, prediction: Any) -> Any:
         """In deviations. The square of a rain rate would be far below Adam's epsilon."""

@@ -1,15 +1,17 @@
 """Fine-tunes a pretrained language model on your texts with LoRA, on one GPU or many.
 
-The frozen weights stay in float16, so a large model fits a small card. This file stands alone, and
-the lines that use tf_mixed are marked "ours".
+The frozen weights stay in float16, so a large model fits a small card. Repeat the command to
+resume. This file stands alone, and the lines that use tf_mixed are marked "ours".
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import re
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ import tf_mixed
 
 # A launcher starts one process, a "rank", for each GPU, and puts their number in one of these.
 RANK_COUNTS = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+ADAPTERS = "adapters.lora.h5"
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -75,11 +78,25 @@ def shares(texts: list[str], rank: int, ranks: int, batch_size: int) -> tuple[An
     return list(others[rank::ranks][:count]), list(held_out[rank::ranks])
 
 
+def claim(options: argparse.Namespace, texts: list[str], is_writer: bool) -> None:
+    """Refuses an `--output` that holds another run. Only `--epochs` and `--prompt` may change."""
+    names = ("preset", "weights", "length", "batch_size", "learning_rate", "lora_rank")
+    run = {"format": 1, "texts": zlib.crc32(json.dumps(texts).encode())}
+    run |= {name: getattr(options, name) for name in names}
+    record = options.output / "run.json"
+    if (options.output / "backup").exists() or (options.output / ADAPTERS).exists():
+        earlier = json.loads(record.read_bytes()) if record.exists() else {}
+        if differing := [name for name in run if earlier.get(name) != run[name]]:
+            kind = f"a run that differs in {differing}" if earlier else "an earlier run"
+            sys.exit(f"{options.output} holds {kind}. Choose another --output.")
+    elif is_writer:
+        options.output.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(run))
+
+
 def main(arguments: list[str] | None = None) -> None:
     options = parse(arguments)
     texts = [text for path in options.texts for text in read_texts(path)]
-    if (adapters := options.output / "adapters.lora.h5").exists():
-        sys.exit(f"{adapters} holds an earlier run. Choose another --output.")
 
     rank, ranks = 0, max(int(os.environ.get(name, 1)) for name in RANK_COUNTS)
     if ranks > 1:
@@ -91,7 +108,7 @@ def main(arguments: list[str] | None = None) -> None:
         rank = hvd.rank()  # ours
     say = print if rank == 0 else lambda *_: None
     train, held_out = shares(texts, rank, ranks, options.batch_size)
-    options.output.mkdir(parents=True, exist_ok=True)
+    claim(options, texts, rank == 0)
 
     keras.utils.set_random_seed(rank)
     model = load(options.preset, options.weights, options.length)
@@ -101,11 +118,14 @@ def main(arguments: list[str] | None = None) -> None:
     lengths = np.array([len(ids) for ids in model.preprocessor.tokenizer(texts)])
     say(f"{len(texts)} texts, of which {np.sum(lengths >= options.length)} are cut at --length.")
 
-    optimizer = keras.optimizers.Adam(options.learning_rate * ranks**0.5)
+    optimizer = keras.optimizers.Adam(rate := options.learning_rate * ranks**0.5)
     scoring, callbacks = [], [guard := tf_mixed.OverflowGuard()]  # ours: explains failing steps
+    callbacks += [keras.callbacks.LearningRateScheduler(lambda _: rate)]  # it follows the ranks
+    if rank == 0:  # after a resume, any other ranks get its epoch and its weights
+        backup = options.output / "backup"
+        callbacks += [keras.callbacks.BackupAndRestore(backup, delete_checkpoint=False)]
     if ranks > 1:
         optimizer = hvd.DistributedOptimizer(optimizer)  # ours: averages the ranks' gradients
-        callbacks += [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]  # ours: all start alike
         scoring += [hvd.callbacks.MetricAverageCallback()]  # ours: scores over all ranks
     # On a CPU, compiling a deep model takes longer than a short run does.
     has_gpu = bool(tf.config.get_visible_devices("GPU"))
@@ -123,7 +143,8 @@ def main(arguments: list[str] | None = None) -> None:
     if guard.stopped:
         sys.exit(guard.message)
     if rank == 0:
-        model.backbone.save_lora_weights(adapters)
+        model.backbone.save_lora_weights(draft := options.output / f"partial-{ADAPTERS}")
+        draft.replace(options.output / ADAPTERS)
     report("After")
 
 

@@ -1,6 +1,7 @@
 """Trains your model on a folder of images, on one GPU or many. Repeat the command to resume."""
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -58,16 +59,6 @@ def checksum(*parts: Any) -> int:
     return zlib.crc32(str(list(parts)).encode())
 
 
-def upgraded(run: dict[str, Any], names: list[str], sums: list[int], script: int) -> dict[str, Any]:
-    """In format 1, the checksum also covers the number of ranks, and an older form of this file."""
-    for ranks in range(1, min(len(names) // 10, 256) + 1):
-        if run["checksum"] in (checksum(names, ranks, s, *sums) for s in (2915314401, 2242321874)):
-            steps = math.ceil((len(names) - math.ceil(len(names) / 10)) // ranks / BATCH)
-            today = checksum(names, script, *sums)
-            return {"checksum": today, "ranks": ranks, "since": [0, 0, steps]}
-    return run
-
-
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="holds a folder of images for each class")
 parser.add_argument("--output", type=Path, default=Path("runs/starter"))
@@ -103,7 +94,7 @@ x, y = np.stack(images[:count]), labels[training[:count]]
 test = np.stack(images[len(training) :]), labels[held_out]
 del images
 
-# The model. The ranks draw different dropout masks, and the broadcast gives them the same weights.
+# The model. The ranks draw different dropout masks, and `fit` gives them the same weights.
 keras.utils.set_random_seed(rank)
 rate = RATE * ranks**0.5
 model = tf_mixed.autocast(build_model(len(classes)), sample=x[:1])  # ours: float16
@@ -111,22 +102,23 @@ optimizer = tf_mixed.AdaptiveLossScaleOptimizer(keras.optimizers.Adam(rate))  # 
 callbacks = [guard := tf_mixed.OverflowGuard()]  # ours: stops and explains if steps keep failing
 if ranks > 1:
     optimizer = hvd.DistributedOptimizer(optimizer)  # ours: averages the ranks' gradients
-    callbacks += [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]  # ours: all start alike
     callbacks += [hvd.callbacks.MetricAverageCallback()]  # ours: scores over all ranks
     callbacks += [hvd.callbacks.LearningRateWarmupCallback(rate, warmup_epochs=2)]  # ours
 loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 model.compile(optimizer, loss, metrics=["accuracy"], jit_compile=True)
-optimizer.build(model.trainable_weights)  # so that a resume can fill it
 
 # Resume, unless the script or the data has changed.
 is_subclass = not isinstance(model, keras.Sequential | keras.Function)  # saved as weights alone
 name = "model.weights.h5" if is_subclass else "model.keras"
-saved, partial, record = (options.output / file for file in (name, f"partial-{name}", "run.json"))
+saved, record = options.output / name, options.output / "run.json"
 script, *sums = (zlib.crc32(path.read_bytes()) for path in [Path(__file__), *files])
 steps = done = 0  # `done` counts epochs
 if saved.exists():
     run = json.loads(record.read_bytes())
-    run = run if "format" in run else upgraded(run, names, sums, script)
+    with contextlib.suppress(ImportError):  # a copy of this file has no need of it
+        from starter_upgrade import upgraded
+
+        run = upgraded(run, names, sums, script)
     if run["checksum"] != checksum(names, script, *sums):
         sys.exit(f"{saved} is of another script, data or both. Choose another --output.")
     model.load_weights(saved)
@@ -136,11 +128,10 @@ if saved.exists():
         optimizer.learning_rate = rate
     done = first_epoch + round((steps - first_step) / steps_per_epoch)
 
-# Only rank 0 writes. It does so under another name first, so that a kill leaves each file whole.
+# Only rank 0 writes. A kill leaves each file whole.
 if rank == 0:
     print(f"{len(files)} images of {len(classes)} classes. {done} epochs are done in {saved}.")
-    callbacks += [keras.callbacks.ModelCheckpoint(partial, save_weights_only=is_subclass)]
-    callbacks += [keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: partial.replace(saved))]
+    callbacks += [keras.callbacks.ModelCheckpoint(saved, save_weights_only=is_subclass)]
 if rank == 0 and done < options.epochs:
     run = {"format": 2, "classes": classes.tolist(), "checksum": checksum(names, script, *sums)}
     run |= {"ranks": ranks, "since": [steps, done, math.ceil(count / BATCH)]}

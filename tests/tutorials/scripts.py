@@ -215,6 +215,8 @@ def test_the_lora_tutorial_learns_on_two_ranks(tmp_path):
     before, after = map(float, re.findall(r"loss is (\d+\.\d+)", output))
     assert "40 texts" in output and after < before / 2
     assert "Soup is blue." in output and (tmp_path / "adapters.lora.h5").exists()
+    again = run(["lora", texts, *flags], python=BERT_PYTHON)
+    assert "Epoch" not in again and float(re.findall(r"loss is (\d+\.\d+)", again)[1]) < before / 2
 
 
 @pytest.mark.full

@@ -96,6 +96,13 @@ def test_16_bit_images_keep_their_digits(tmp_path, name, dtype):
 
 
 @pytest.mark.slow
+def test_a_run_of_format_2_resumes(start, tmp_path, capsys):
+    shutil.rmtree(tmp_path / "data")
+    shutil.unpack_archive(tools.ROOT / "tests/data/starter_2.zip", tmp_path)
+    assert start("--epochs=3") == 0 and "2 epochs are done" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_a_run_of_format_1_on_two_ranks_resumes_on_one(start, tmp_path, capsys):
     shutil.rmtree(tmp_path / "data")
     shutil.unpack_archive(tools.ROOT / "tests/data/starter_1.zip", tmp_path)

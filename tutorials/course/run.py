@@ -124,7 +124,7 @@ class Run(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self.after_step(float(logs["loss"])):
-            self.model.stop_training = True  # Horovod's broadcast callback tells the other ranks
+            self.model.stop_training = True  # the ranks' vote tells the others
         self.model.reset_metrics()
         if self.step % self.steps_per_epoch == 0 and self.steps_left:
             self._validate()
