@@ -174,24 +174,22 @@ def test_checkpoints_of_format_1_open_whole(kind):
     tools.assert_same(tools.values(optimizer.variables), tools.values(saved.optimizer.variables))
 
 
-def test_dropout_resumes_exactly_by_the_manual_s_recipe_alone(tmp_path):
-    manual = (tools.ROOT / "docs" / "optimizers.md").read_text(encoding="utf-8")
-    recipe = manual[manual.index("def reseed") : manual.rindex("model.fit")]
+def test_dropout_goes_on_with_its_next_masks(tmp_path):
     x, path = models.normal(8, 4), tmp_path / "a.keras"
-    model = keras.Sequential([keras.Input((4,)), layers.Dropout(0.5), layers.Dense(4)])
+    dropout = layers.Dropout(0.5, seed=1)
+    model = keras.Sequential([keras.Input((4,)), dropout, layers.Dense(4)])
     model.compile(tools.Dynamic(Adam()), "mse", run_eagerly=True)
 
-    def train(model, epoch, reseeds):
-        exec(recipe, scope := {"model": model})
-        callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=scope["reseed"])] * reseeds
-        model.fit(x, x, 4, epoch + 1, 0, callbacks, shuffle=False, initial_epoch=epoch)
+    def trained(model):
+        model.fit(x, x, 4, verbose=0, shuffle=False)
         return model.get_weights()
 
-    train(model, 0, True)
+    trained(model)
     model.save(path)
-    unbroken = train(model, 1, True)
-    tools.assert_same(train(keras.saving.load_model(path), 1, True), unbroken)
-    assert tools.worst_error(train(keras.saving.load_model(path), 1, False), unbroken) > 0
+    unbroken = trained(model)
+    tools.assert_same(trained(keras.saving.load_model(path)), unbroken)
+    (anew := keras.saving.load_model(path)).layers[0].seed_generator.state.assign([1, 0])
+    assert tools.worst_error(trained(anew), unbroken) > 0
 
 
 X = models.normal(8, 4)
