@@ -43,16 +43,23 @@ class SyncBatchNormalization(BatchNormalization):
                 f"SyncBatchNormalization cannot work with Keras {keras.__version__}, whose batch "
                 "normalization has changed. Upgrade tf-mixed."
             )
+        install()
         _joining(self)
-
-    def load_own_variables(self, store: Any) -> None:
-        super().load_own_variables(store)
-        _joining(self).is_loaded = True
 
 
 def install() -> None:
     """From here on, Keras's own `synchronized=True` spans the ranks too."""
     patches.install(patches.MOMENTS, _over_ranks)
+    patches.install(patches.NORM_LOAD, _noting_load)
+
+
+def _noting_load(load: Callable[..., None]) -> Callable[..., None]:
+    def load_and_note(layer: BatchNormalization, store: Any) -> None:
+        load(layer, store)
+        if is_synchronized(layer):
+            _joining(layer).is_loaded = True
+
+    return load_and_note
 
 
 def is_synchronized(layer: keras.Layer) -> bool:
@@ -62,6 +69,7 @@ def is_synchronized(layer: keras.Layer) -> bool:
 
 def join_over(team: Any, layers: Iterable[keras.Layer]) -> None:
     """Keras's layers span the ranks that train them together."""
+    install()
     for layer in filter(is_synchronized, layers):
         if not isinstance(layer, SyncBatchNormalization):
             _joining(layer).team = team

@@ -1,6 +1,7 @@
 """A save that fails leaves what was saved before."""
 
 import contextlib
+import functools
 import resource
 import signal
 
@@ -43,7 +44,8 @@ def test_a_stop_among_the_layers_and_a_link(name, tmp_path):
     (link := tmp_path / name).symlink_to(tmp_path / "elsewhere")
     save(first := built("float32"), link)
     model = built("float32", 1)
-    vars(model.layers[-1])["save_own_variables"] = lambda store: signal.raise_signal(signal.SIGINT)
+    interrupt = functools.partial(signal.default_int_handler, signal.SIGINT)
+    vars(model.layers[-1])["save_own_variables"] = interrupt
     with pytest.raises(KeyboardInterrupt):
         save(model, link)
     model.load_weights(link)

@@ -89,6 +89,38 @@ def test_every_bit_returns_without_our_part_of_a_file(way, tmp_path):
     assert_alike(other, model)
 
 
+@pytest.mark.xdist_group("saved")
+@pytest.mark.parametrize("change", ["rate", "class", "skip_mismatch"])
+def test_the_optimizer_of_another_run_is_left_as_it_is(saved, change):
+    weights, folder, _, _ = saved
+    optimizer = keras.optimizers.Adadelta(1.0) if change == "class" else OPTIMIZERS["adam"]()
+    optimizer.learning_rate = rate = 2**-17 if change == "rate" else optimizer.learning_rate.numpy()
+    (model := built(weights, 1)).compile(optimizer, "mse")
+    with pytest.warns(UserWarning, match="Skipping variable loading"):
+        model.load_weights(folder / "model.weights.h5", skip_mismatch=change == "skip_mismatch")
+    assert not optimizer.built and optimizer.learning_rate.numpy() == rate
+
+
+def test_a_rate_that_a_callback_has_set_is_restored(tmp_path):
+    halving = keras.callbacks.LearningRateScheduler(lambda _, rate: float(rate) / 2)
+    model = compiled("float32", "adam")
+    for _ in range(2):
+        fit(model, halving, epochs=1).save_weights(path := tmp_path / "model.weights.h5")
+        saved = tools.values(model.optimizer.variables)
+        (model := compiled("float32", "adam", 1)).load_weights(path)
+        tools.assert_same(tools.values(model.optimizer.variables), saved)
+
+
+def test_a_custom_loop_with_our_optimizer_keeps_its_adapters(tmp_path):
+    model, other = (built("lora", seed, lambda model: model) for seed in (0, 1))
+    weights = model.trainable_weights
+    (optimizer := tools.Fixed(keras.optimizers.SGD(), 1)).scale_loss(tf.constant(1.0))
+    optimizer.apply(list(map(tf.ones_like, weights)), weights)
+    model.save_weights(path := tmp_path / f"{'long' * 60}.weights.h5")
+    other.load_weights(path)
+    assert_alike(other, model)
+
+
 def test_each_plain_optimizer_of_a_custom_step_goes_on(tmp_path):
     class InTurns(keras.Model):
         def __init__(self):
@@ -147,6 +179,7 @@ def test_float32_weights_fill_frozen_layers_in_16_bits(tmp_path):
     assert [layer.kernel.dtype for layer in model.layers[::2]] == ["float16", "float32"]
     tools.assert_same(model.layers[2].get_weights(), plain.layers[2].get_weights())
     model.layers[0].set_weights(built("float32", 1).layers[0].get_weights())
+    model.layers[0].set_weights([w * np.float16(1.02) for w in model.layers[0].get_weights()])
     assert model.layers[0].kernel.dtype == "float16"
 
 
@@ -202,6 +235,9 @@ def test_a_product_that_was_moved_stays_so(name, tmp_path):
     load(other := tf_mixed.autocast(delicate.waves()[0]), tmp_path / name)
     assert len(marking.kept_products(other)) == len(marking.kept_products(model)) > 0
     tools.assert_same([other(x)], [model(x)])
+    tf.train.Checkpoint(tf_mixed.autocast(model)).write(tmp_path / "anew")
+    tf.train.Checkpoint(other := tf_mixed.autocast(other)).read(tmp_path / "anew")
+    assert not marking.kept_products(other)
 
 
 @pytest.mark.parametrize("weights", ["float32", "float16 lora"])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -26,6 +26,18 @@ def layers_of(model: keras.Layer) -> list[keras.Layer]:
 
 def of_all(model: keras.Layer) -> list[Arguments]:
     return list(map(of, layers_of(model))) if marking.is_on(model) else []
+
+
+def kept_in(model: keras.Layer) -> dict[int, list[tuple[int, bool]]]:
+    """The products that the check has moved, by the positions of their layers."""
+    return {i: kept for i, layer in enumerate(layers_of(model)) if (kept := marking.kept_of(layer))}
+
+
+def keep_all(model: keras.Layer, of_ranks: Iterable[dict[int, Any]]) -> None:
+    """Takes each rank's `kept_in`."""
+    for kept in of_ranks:
+        for position, layer in enumerate(layers_of(model)):
+            marking.restore_kept(layer, kept.get(position, ()))
 
 
 def require_alike(ranks: Sequence[tuple[int, list[Arguments]]]) -> None:

@@ -22,7 +22,7 @@ from tf_mixed.compat import keras_layers, tf_traces
 from tf_mixed.optimizers import demand
 
 _MARK = "_tf_mixed_autocast"  # the attribute of a layer
-IN_CHECKPOINTS = "tf_mixed_kept"  # the name of a layer's child
+IN_CHECKPOINTS = "tf_mixed_kept"  # begins the name of a layer's child
 _METHODS = ("call", "quantized_call")  # Keras runs one or the other
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
 
@@ -98,24 +98,14 @@ def restore_kept(layer: keras.Layer, places: Iterable[Iterable[Any]]) -> None:
     """Adds these to its own, if it is under `autocast`."""
     if _MARK in vars(layer) and (new := set(map(tuple, places)) - set(kept_of(layer))):
         _change(layer, kept=frozenset([*kept_of(layer), *new]))
-        track_kept(layer)
 
 
-class _Kept(tf.train.experimental.PythonState):
-    def __init__(self, layer: keras.Layer) -> None:
-        self._layer = weakref.ref(layer)
-
-    def serialize(self) -> str:
-        return json.dumps(kept_of(self._layer()))
-
-    def deserialize(self, string_value: str) -> None:
-        restore_kept(self._layer(), json.loads(string_value))
-
-
-def track_kept(layer: keras.Layer) -> None:
-    """Has a `tf.train.Checkpoint` hold its kept products. Most layers never need that."""
-    if IN_CHECKPOINTS not in layer._trackable_children():  # noqa: SLF001
-        layer._track_trackable(_Kept(layer), IN_CHECKPOINTS)  # noqa: SLF001
+def _track_kept(layer: keras.Layer) -> None:
+    """Gives it an empty child, whose name tells a `tf.train.Checkpoint` its kept products."""
+    for name in [x for x in layer._unconditional_dependency_names if x.startswith(IN_CHECKPOINTS)]:  # noqa: SLF001
+        layer._delete_tracking(name)  # noqa: SLF001
+    if kept := kept_of(layer):
+        layer._track_trackable(tf.Module(), IN_CHECKPOINTS + json.dumps(kept))  # noqa: SLF001
 
 
 def call_of(layer: keras.Layer) -> dict[str, Any]:
@@ -180,6 +170,8 @@ def _set_mark(layer: keras.Layer, mark: _Mark) -> None:
     if old := vars(layer).get(_MARK):
         tf_traces.note_replacement(old.setting.version, mark.setting.version)
     transactions.assign(vars(layer), _MARK, mark)
+    if mark.setting.kept or (old and old.setting.kept):
+        _track_kept(layer)
 
 
 def _models_that_run(model: keras.Layer) -> list[keras.Model]:

@@ -61,6 +61,7 @@ LEGACY_LOADS = tuple(f"{_LEGACY}.load_weights_from_hdf5_group{way}" for way in (
 BACKUP_SAVE, BACKUP_LOAD = f"{_BACKUP}._save_model", f"{_BACKUP}._load_model"
 CHECKPOINT_BIND = f"{_TF}.checkpoint.restore.CheckpointPosition.bind_object"
 MOMENTS = "keras.layers.BatchNormalization._moments"
+NORM_LOAD = "keras.layers.BatchNormalization.load_own_variables"
 TAPE_GRADIENT = "tensorflow.GradientTape.gradient"
 
 TABLE = (
@@ -84,7 +85,7 @@ TABLE = (
         "A kill or a full disk must not cost the file that was saved before.",
     ),
     Patch(
-        MOMENTS,
+        f"{MOMENTS} {NORM_LOAD}",
         Scope.PROCESS,
         "horovod",
         "Keras's `synchronized=True` knows only the replicas of `tf.distribute`.",

@@ -32,7 +32,7 @@ def _draft_of(path: Any) -> Iterator[Any]:
         return
     final, team = Path(os.path.realpath(path)), world.team()
     # The next save replaces what a kill has left.
-    draft = final.with_name(f".partial-{team.rank if team else 0}-{Path(path).name}")
+    draft = final.with_name(f".partial-{team.rank if team else 0}-{Path(path).name[-200:]}")
     draft.unlink(missing_ok=True)
     try:
         if final.exists():  # a private file stays private, and a protected one is an error

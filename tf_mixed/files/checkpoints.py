@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -23,9 +24,10 @@ def _preparing(bind: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
         if isinstance(trackable, storage.StoredVariable):
             types = (position.checkpoint.dtype_map[x.checkpoint_key] for x in saved.attributes)
             storage.promote([trackable] * (tf.float32 in types))
-        names = (child.local_name for child in saved.children)
-        if isinstance(trackable, keras.Layer) and marking.IN_CHECKPOINTS in names:
-            marking.track_kept(trackable)
+        for name in (child.local_name for child in saved.children):
+            if isinstance(trackable, keras.Layer) and name.startswith(marking.IN_CHECKPOINTS):
+                kept = json.loads(name.removeprefix(marking.IN_CHECKPOINTS))
+                marking.restore_kept(trackable, kept)
         return bind(position, trackable)
 
     return prepare_and_bind

@@ -12,6 +12,7 @@ readers pass over. Its entry `record` is JSON, with a `format_version` of 1 and 
     is_unscaled  of a wrapper: that it left the loss unscaled, for the sake of `autocast`
     built_for    of a plain optimizer under `autocast`: the positions of its weights in the model
     trainable    with that: the positions of all trainable weights
+    start        with that: its class and its settings at the start of the run
 
 The other entries are arrays: for a layer with adapters, all its weights as they are, by position,
 and for such an optimizer, the variables of the wrapper that stands in for it, by name.
@@ -23,6 +24,7 @@ import contextvars
 import dataclasses
 import functools
 import json
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -36,7 +38,7 @@ from tf_mixed.compat import keras_layers, keras_models, keras_optimizers, patche
 from tf_mixed.files import lora
 from tf_mixed.fit import hooks
 from tf_mixed.optimizers import stand_ins
-from tf_mixed.optimizers.base import ScalingOptimizer, step_of
+from tf_mixed.optimizers.base import ScalingOptimizer, is_trained_by_wrapper, step_of
 
 FORMAT_VERSION = 1
 BACKUP = contextvars.ContextVar[dict[str, int] | None]("backup", default=None)  # gives or gets
@@ -54,6 +56,7 @@ class _Loading:
 _SAVED = contextvars.ContextVar[Any]("saved", default=None)  # the model, if it is ours
 _LOADING = contextvars.ContextVar[_Loading | None]("loading", default=None)
 _IS_NEW_MODEL = contextvars.ContextVar("loads_new_model", default=True)
+_SKIPS = contextvars.ContextVar("skips_mismatches", default=False)
 IS_FOR_RANKS = contextvars.ContextVar("loads_for_ranks", default=False)  # they will wrap it
 
 
@@ -64,8 +67,10 @@ def install() -> None:
 
 
 def is_ours(model: Any) -> bool:
-    """Whether it is under `autocast`, or has one of our optimizers."""
-    return isinstance(model, keras.Layer) and bool(hooks.extensions_of(model))
+    """Whether it is under `autocast`, or one of our optimizers trains it, in any loop."""
+    if not isinstance(model, keras.Layer):
+        return False
+    return bool(hooks.extensions_of(model)) or any(map(is_trained_by_wrapper, model.weights))
 
 
 def _group(inner_path: str) -> str:
@@ -96,7 +101,8 @@ def _extras_of(saveable: Any, model: keras.Layer) -> tuple[Record, Arrays]:
     if isinstance(saveable, keras.Optimizer) and (state := stand_ins.state_of(saveable)):
         known = keras_optimizers.known_variables(keras_optimizers.innermost(saveable))
         trainable = _positions(model.trainable_weights, model)
-        return {"built_for": _positions(known, model), "trainable": trainable}, state
+        record: Record = {"built_for": _positions(known, model), "trainable": trainable}
+        return record | {"start": stand_ins.start_of(saveable)}, state
     if isinstance(saveable, ScalingOptimizer) and step_of(saveable).scaler.demand.is_waived:
         return {"is_unscaled": True}, {}
     if not isinstance(saveable, keras.Layer):
@@ -120,7 +126,8 @@ def _positions(weights: Iterable[Any], model: keras.Layer) -> list[int | None]:
 def _loading_weights(load: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(load)
     def load_weights(*args: Any, **kwargs: Any) -> None:
-        with scopes.assigned(_IS_NEW_MODEL, False):
+        skips = bool(kwargs.get("skip_mismatch"))
+        with scopes.assigned(_IS_NEW_MODEL, False), scopes.assigned(_SKIPS, skips):
             load(*args, **kwargs)
 
     return load_weights
@@ -144,6 +151,13 @@ def _finish(loading: _Loading) -> None:
     optimizer = keras_models.compiled_with(loading.model, "optimizer")
     if _IS_NEW_MODEL.get() and (isinstance(optimizer, ScalingOptimizer) or IS_FOR_RANKS.get()):
         _turn_autocast_on(loading.records)
+    lost = [x for x, own in loading.records.items() if "lora_alpha" in own and not lora.alpha_of(x)]
+    if lost and _IS_NEW_MODEL.get():
+        warnings.warn(
+            f"The model's config lacks its LoRA adapters, so {len(lost)} of them are merged into "
+            "the weights. To go on training, build the model as before, and call `load_weights`.",
+            stacklevel=2,
+        )
     for layer, record in loading.records.items():
         marking.restore_kept(layer, record.get("kept", ()))
     if loading.unscaled and isinstance(loading.model, keras.Layer) and marking.is_on(loading.model):
@@ -173,7 +187,8 @@ def _load_part(
         loading.unscaled.append(saveable)
     if "built_for" in record and marking.is_on(loading.model):
         _prepare_optimizer(loading.model, saveable, record)
-        stand_ins.restore(loading.model, saveable, arrays)
+        if saveable.built:
+            stand_ins.restore(loading.model, saveable, record["start"], arrays)
     if not (isinstance(saveable, keras.Layer) and record):
         return load()
     loading.records[saveable] = record
@@ -190,8 +205,9 @@ def _narrow_weights(layer: keras.Layer, record: Record) -> list[tuple[keras.Vari
 
 
 def _prepare_optimizer(model: keras.Model, optimizer: keras.Optimizer, record: Record) -> None:
-    """Keras drops the state of an optimizer that is not built. Other weights may train by now."""
+    """Keras drops the state of an optimizer that is not built. That is right for another run."""
     is_alike = record["trainable"] == _positions(model.trainable_weights, model)
+    is_alike &= record["start"] == stand_ins.start_of(optimizer) and not _SKIPS.get()
     if is_alike and not optimizer.built and (own := record["built_for"]) and None not in own:
         weights = model.weights
         with stand_ins.scope_of(model):

@@ -47,10 +47,11 @@ def state_of(optimizers: Sequence[keras.Optimizer], team: Team | None = None) ->
 def copy_from(root: int, variables: Sequence[Any], team: Team) -> None:
     if not team.is_distributed:
         return
+    # A rank may have loaded or moved weights, which have then left their 16 bits.
+    for forms in team.gather(_forms(variables), "types").values():
+        pairs = zip(variables, forms, strict=False)
+        storage.promote(variable for variable, (_, dtype) in pairs if dtype == "float32")
     of_root = raw.broadcast_object(_forms(variables), root, "shapes", process_set=team.process_set)
-    # The root may have loaded weights that had left their 16 bits.
-    pairs = zip(variables, of_root, strict=False)
-    storage.promote(variable for variable, (_, dtype) in pairs if dtype == "float32")
     agree = team.gather(_forms(variables) == of_root, "same_shapes")
     if others := [rank for rank, is_same in agree.items() if not is_same]:
         raise ValueError(

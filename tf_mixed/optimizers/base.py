@@ -19,6 +19,7 @@ from tf_mixed.optimizers.scaler import Scaler
 from tf_mixed.optimizers.step import Step
 
 _OWN_ATTRIBUTES = frozenset({"name", "built", "inner_optimizer", "learning_rate"})
+_IS_TRAINED = "_tf_mixed_trained"  # the attribute of a variable
 _RENAMED = {
     "get_scaled_loss": "Keras 3 calls it `scale_loss`.",
     "get_unscaled_gradients": (
@@ -246,6 +247,8 @@ class ScalingOptimizer(keras.optimizers.LossScaleOptimizer):
             for index, variable in enumerate(inner.variables):
                 saving.track_in_checkpoints(self, f"inner_{index}", variable)
             self._step.scaler.build(inner)
+            for variable in var_list:
+                vars(floats.backend_value(variable))[_IS_TRAINED] = True
             self.built = True
             if pending := self._pending:
                 self._pending = None
@@ -324,6 +327,10 @@ def variable_scope_of(optimizer: ScalingOptimizer) -> Iterator[None]:
     scope = scale.distribute_strategy.scope() if is_distributed else contextlib.nullcontext()
     with scope, tf.init_scope(), tf_traces.without_retracing():
         yield
+
+
+def is_trained_by_wrapper(variable: keras.Variable) -> bool:
+    return hasattr(variable._value, _IS_TRAINED)  # noqa: SLF001
 
 
 def wrappers_of(model: keras.Model) -> list[ScalingOptimizer]:

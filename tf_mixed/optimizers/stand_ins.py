@@ -6,6 +6,7 @@ So they skip bad steps, and can refuse one. The model keeps its own objects.
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast, final
 
@@ -34,6 +35,7 @@ class _StandIn:
         self._own, inner = own, keras_optimizers.innermost(own)
         with scopes.patched(inner, "loss_scale_factor", None):
             self.wrapper = OnDemandLossScaleOptimizer(inner)
+        self.start = _settings(own)
         step_of(self.wrapper).keeps_inner_factor = True
         hooks.extend(own, warning_of_stalls(self.wrapper))
 
@@ -96,9 +98,26 @@ def state_of(own: keras.Optimizer) -> dict[str, keras.Variable]:
     return step.scaler.variables | step.scale_history if step else {}
 
 
-def restore(model: keras.Model, own: keras.Optimizer, values: Mapping[str, Any]) -> None:
+def start_of(own: keras.Optimizer) -> str:
+    """Its class and settings as its run began, before any callback had changed the rate."""
+    return str(vars(own)[_STAND_IN].start) if _STAND_IN in vars(own) else _settings(own)
+
+
+def _settings(own: keras.Optimizer) -> str:
+    members = dict.fromkeys([own, keras_optimizers.innermost(own)])
+    try:
+        config = keras.saving.serialize_keras_object(keras_optimizers.innermost(own).get_config())
+    except NotImplementedError:  # a schedule of the user's own may have none
+        config = {}
+    return json.dumps([[type(x).__name__ for x in members], config | {"name": ""}], default=str)
+
+
+def restore(
+    model: keras.Model, own: keras.Optimizer, start: str, values: Mapping[str, Any]
+) -> None:
     if any(own is plain for plain in _plain_optimizers(model)):
-        scale_history_of(_stand_in(model, own).wrapper)
+        (stand_in := _stand_in(model, own)).start = start
+        scale_history_of(stand_in.wrapper)
         for name in state_of(own).keys() & values.keys():
             state_of(own)[name].assign(values[name])
 

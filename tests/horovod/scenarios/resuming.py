@@ -1,6 +1,7 @@
 """Scenarios in which the ranks must be right without being told, above all after a kill."""
 
 import keras
+import numpy as np
 import pytest
 from keras import layers
 
@@ -16,6 +17,7 @@ from tests.helpers.horovod.common import (
     scenario,
     sgd,
 )
+from tf_mixed.autocasting import marking
 
 
 def fit(model, *callbacks):
@@ -92,6 +94,33 @@ def ranks_that_differ_in_autocast_are_told(folder):
             fit(distributed(model))
         with pytest.raises(ValueError, match=f"differ in `autocast`.*{named}"):
             tf_mixed.autocast_check(model, model, data(0)[0])
+
+
+@scenario
+def what_one_rank_has_loaded_or_moved_reaches_all(folder):
+    model = distributed(preempted.built("float16 lora"))
+    if hvd.rank() == 1:
+        (kernel := model.layers[0]._kernel).assign(kernel.numpy() * np.float32(1.0001) + 1e-6)
+    assert_identical(preempted.fit(model, rank=hvd.rank(), epochs=1))
+
+    model = tf_mixed.autocast(make(policy="float32"), check=False)
+    marking.restore_kept(model.layers[-1], [(0, False)] * (hvd.rank() == 0))
+    fit(distributed(model))
+    assert len(marking.kept_products(model)) == 1
+
+
+@scenario
+def one_rank_loads_its_model_again(folder):
+    norm = layers.BatchNormalization(synchronized=True)
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(4), norm, layers.Dense(1)])
+    fit(distributed(tf_mixed.autocast(model, check=False)))
+    for _ in range(2):
+        tf_mixed.autocast_check(model, model, data(0)[0])
+        model.train_on_batch(*data(hvd.rank()))
+        assert_identical(model)
+        if hvd.rank() == 0:
+            model.save(folder / "again.keras")
+            model = hvd.load_model(folder / "again.keras")
 
 
 def killed_and_resumed(seed, folder):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, cast, final
 
@@ -18,10 +17,9 @@ from tf_mixed.autocasting.check import messages, subjects
 from tf_mixed.autocasting.check.checker import Checker, IncomparableError
 from tf_mixed.autocasting.check.fingerprint import Fingerprint
 from tf_mixed.autocasting.check.search import Fault
-from tf_mixed.autocasting.decisions import ProductId
 from tf_mixed.autocasting.weights import storage
 from tf_mixed.compare import batches
-from tf_mixed.compat import keras_layers, tf_functions
+from tf_mixed.compat import tf_functions
 from tf_mixed.errors import UserError
 from tf_mixed.fit import guards, hooks
 
@@ -31,7 +29,7 @@ _FIRST_CALLS, _LONG_CALL = 4, 256
 # Shares of a layer's size. So many changes below the large one bring a check, and then a few more.
 _LARGE_CHANGE, _CHANGE_IN_TRAINING, _FIRST_CHANGES = 0.25, 0.05, 16
 _OF_LOOP = "_tf_mixed_schedule"  # the attribute of a model in a custom loop
-_AGREED = weakref.WeakSet[keras.Layer]()
+_AGREED: set[str] = set()  # by their names, since one rank alone may load a model again
 
 Check = Callable[[Checker, Any], list[Fault]]  # gets the data of a step
 Gather = Callable[[Any], list[Any]]  # from a value to that of each rank
@@ -130,11 +128,9 @@ class Schedule:
 
     def _shared(self, gather: Gather, message: str, failure: str) -> tuple[str, str]:
         """Moves what any rank has moved, and gives a message and a failure of any."""
-        layers = keras_layers.all_layers(self.model)
-        own = {(layers.index(layer), *rest) for layer, *rest in marking.kept_products(self.model)}
-        kept, texts, failures = zip(*gather((own, message, failure)), strict=True)
-        others = set().union(*kept) - own
-        marking.keep_in_float32(ProductId(layers[index], *rest) for index, *rest in others)
+        own = (arguments.kept_in(self.model), message, failure)
+        kept, texts, failures = zip(*gather(own), strict=True)
+        arguments.keep_all(self.model, kept)
         return message or max(texts), failure or max(failures)
 
     def _say(self, message: str, kind: str = "") -> None:
@@ -200,9 +196,9 @@ def autocast_check(model: keras.Layer, compute_loss: Callable[..., Any], *data: 
             "Call it as `autocast_check(model, compute_loss, x, y)`, with a function of the batch. "
             f"Received: {type(model).__name__} and {type(compute_loss).__name__}"
         )
-    if model not in _AGREED:  # a rank that has no check would leave the others waiting
+    if model.name not in _AGREED:  # a rank that has no check would leave the others waiting
         arguments.require_alike(list(enumerate(world.gather(arguments.of_all(model)))))
-        _AGREED.add(model)
+        _AGREED.add(model.name)
     if not marking.wants_check(model):
         return
     schedule: Schedule | None = vars(model).get(_OF_LOOP)

@@ -27,6 +27,7 @@ from tf_mixed.graph import self_scaled
 
 DTYPES = ("float16", "bfloat16")
 _FEW_ENTRIES = 2**24
+_NEAR, _NEAR_IN_16_BITS = 2.0**-1, 2.0**-8  # of a weight's norm: a step, and no replacement
 _NARROW = "_tf_mixed_narrow"  # the attribute of a widened tensor
 # What the running layer has read, so that eager code widens each weight once. None outside a layer.
 _READS = contextvars.ContextVar[dict[Hashable, tf.Tensor] | None]("reads", default=None)
@@ -84,7 +85,8 @@ class StoredVariable(keras.Variable):
         if eligible is not None:
             return self.would_round(value)
         new, old = (tf.cast(floats.backend_value(x), tf.float32) for x in (value, self))
-        return bool(new.shape == old.shape and 0 < tf.norm(new - old) < tf.norm(old) / 2)
+        most = _NEAR if self.would_round(value) else _NEAR_IN_16_BITS
+        return bool(new.shape == old.shape and 0 < tf.norm(new - old) < most * tf.norm(old))
 
     def would_round(self, value: Any) -> bool:
         new = tf.cast(floats.backend_value(value), tf.float32)

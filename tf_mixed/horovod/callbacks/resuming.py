@@ -30,6 +30,7 @@ def agree_on_autocast(model: keras.Model, team: Team) -> None:
     if model in LOADED and not own and (wanted := decided[0][1]):
         api.repeat(dict(zip(arguments.layers_of(model), wanted, strict=False)))
         model.make_train_function()
+    arguments.keep_all(model, team.gather(arguments.kept_in(model), "kept").values())
 
 
 def follow(model: keras.Model, team: Team, root: int | None) -> None:
