@@ -102,6 +102,7 @@ def restore_kept(layer: keras.Layer, places: Iterable[Iterable[Any]]) -> None:
 
 def _track_kept(layer: keras.Layer) -> None:
     """Gives it an empty child, whose name tells a `tf.train.Checkpoint` its kept products."""
+    layer._maybe_initialize_trackable()  # noqa: SLF001
     for name in [x for x in layer._unconditional_dependency_names if x.startswith(IN_CHECKPOINTS)]:  # noqa: SLF001
         layer._delete_tracking(name)  # noqa: SLF001
     if kept := kept_of(layer):
