@@ -97,6 +97,10 @@ def test_wrong_gradients(method, monkeypatch):
     assert "is off by 4." in failure(training.gradients, "convolutional", method, False)
 
 
+def test_autocast_passes_although_it_has_no_loss_scale():
+    assert "an overflow is skipped" in training.gradients("convolutional", "autocast", False)
+
+
 def test_an_overflow_that_is_applied(monkeypatch):
     monkeypatch.setattr(update, "_check_each", lambda _: tf.constant(True))
     monkeypatch.setattr(step.xla, "is_worth_compiling", lambda _: False)

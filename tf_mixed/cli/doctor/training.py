@@ -105,7 +105,9 @@ def gradients(name: str, method: str, compiled: bool) -> str:
         raise UserError(
             f"The gradient of '{weights[worst].path}' is off by {errors[worst]:.1%}. {_FIX}"
         )
-    if any(moved.any() for moved in movement(3e38)) or not optimizer.last_step_skipped:
+    # Without a loss scale, even the largest finite factor may give finite gradients.
+    too_large = 3e38 if method == "wrapper" else np.inf
+    if any(moved.any() for moved in movement(too_large)) or not optimizer.last_step_skipped:
         raise UserError(f"A step that overflowed was not skipped. {_FIX}")
     return f"Gradients are within {errors[worst]:.2%} of float32's, and an overflow is skipped."
 
