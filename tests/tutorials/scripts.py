@@ -210,13 +210,15 @@ def test_the_lora_tutorial_learns_on_two_ranks(tmp_path):
     # The ranks have no network, so the model must be in the cache.
     needed = ["config.json", "model.safetensors", "tokenizer*.json"]
     huggingface_hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=needed)
-    flags = ["--length=8", "--batch-size=2", "--learning-rate=2e-3", "--output", tmp_path]
+    flags = ["--length=8", "--batch-size=2", "--learning-rate=1e-3", "--output", tmp_path]
     output = run(["lora", texts, *flags], ranks=2, python=BERT_PYTHON)
     before, after = map(float, re.findall(r"loss is (\d+\.\d+)", output))
-    assert "40 texts" in output and after < before / 2
+    # These are plain float32's losses. Below 2.6 its course is chaotic, so the run stops before.
+    assert "40 texts" in output and (before, after) == pytest.approx((4.68, 2.82), abs=0.1)
     assert "Soup is blue." in output and (tmp_path / "adapters.lora.h5").exists()
     again = run(["lora", texts, *flags], python=BERT_PYTHON)
-    assert "Epoch" not in again and float(re.findall(r"loss is (\d+\.\d+)", again)[1]) < before / 2
+    resumed = float(re.findall(r"loss is (\d+\.\d+)", again)[1])
+    assert "Epoch" not in again and resumed == pytest.approx(after, abs=0.01)
 
 
 @pytest.mark.full
