@@ -60,6 +60,7 @@ def test_a_private_file_stays_private(tmp_path):
     assert path.stat().st_mode & 0o777 == 0o640
 
 
+@pytest.mark.slow
 def test_a_kill_between_a_backup_s_two_files(tmp_path):
     def run(*callbacks, **how):
         (model := built("float32")).compile("sgd", "mse")

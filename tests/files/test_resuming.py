@@ -29,6 +29,7 @@ def assert_alike(model, other):
     tools.assert_same(model.get_weights(), other.get_weights())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [pytest.param(n, marks=[pytest.mark.full] * (n >= 6)) for n in range(48)]
 )
