@@ -52,7 +52,7 @@ class Estimator:
     """Serves one call of `autocast`, whose argument `products` is the `choice`."""
 
     def __init__(self, model: keras.Layer, choice: str) -> None:
-        self.model, self.choice = weakref.ref(model), choice
+        self.model, self._choice = weakref.ref(model), choice
         self._weights, self._is_built = 0, False
 
     def payoff(
@@ -64,7 +64,7 @@ class Estimator:
         is_gradient: bool = False,
     ) -> Payoff:
         """`place` is as in a `ProductLog`. A weight that `is_stored_narrow` needs no narrowing."""
-        if self.choice == "all" or modes.current().ignores_cost:
+        if self._choice == "all" or modes.current().ignores_cost:
             return Payoff()
         if (axes := labelling.of(call)) is None:
             return Payoff()
@@ -72,7 +72,7 @@ class Estimator:
         entries = _entries(walk.before_flattening(call.operands[0]))
         is_large = entries * _uses(call, axes, 0) >= FEWEST_TERMS_TO_COMPILE
         is_fused = clusters.will_be_fused() or (can_fuse and is_large)
-        is_card = self.choice == "gpu" or not finite.on_cpu()
+        is_card = self._choice == "gpu" or not finite.on_cpu()
         # A CPU gains nothing anywhere. It is for trying float16 out, unless a large model predicts.
         is_free = is_stored_narrow if is_card else is_training or not self._has_large_model()
         reason = "" if is_free else _reason_for_float32(call, axes, is_fused, is_training)

@@ -51,8 +51,9 @@ def copy_from(root: int, variables: Sequence[Any], team: Team) -> None:
     for forms in team.gather(_forms(variables), "types").values():
         pairs = zip(variables, forms, strict=False)
         storage.promote(variable for variable, (_, dtype) in pairs if dtype == "float32")
-    of_root = raw.broadcast_object(_forms(variables), root, "shapes", process_set=team.process_set)
-    agree = team.gather(_forms(variables) == of_root, "same_shapes")
+    own = _forms(variables)
+    of_root = raw.broadcast_object(own, root, "shapes", process_set=team.process_set)
+    agree = team.gather(own == of_root, "same_shapes")
     if others := [rank for rank, is_same in agree.items() if not is_same]:
         raise ValueError(
             f"The ranks have different variables: those of ranks {others} are not those of rank "

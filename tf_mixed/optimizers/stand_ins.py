@@ -118,8 +118,9 @@ def restore(
     if any(own is plain for plain in _plain_optimizers(model)):
         (stand_in := _stand_in(model, own)).start = start
         scale_history_of(stand_in.wrapper)
-        for name in state_of(own).keys() & values.keys():
-            state_of(own)[name].assign(values[name])
+        for name, variable in state_of(own).items():
+            if name in values:
+                variable.assign(values[name])
 
 
 def _plain_optimizers(model: keras.Model) -> list[keras.Optimizer]:
