@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.util import tf_stack
 
-from tf_mixed.autocasting.fusion import recompute
+from tf_mixed.autocasting.fusion import duplication
 
 collect_ignore = [
     "tests/helpers/horovod/elastic_job.py"
@@ -26,7 +26,7 @@ gc.disable()  # `fresh_keras` collects once for each test
 # Each op of a graph records the Python stack. Under pytest's deep one, that slows tracing.
 _ANY_STACK = tf_stack.extract_stack()
 tf_stack.extract_stack = lambda stacklevel=1: _ANY_STACK
-recompute.suits_device = lambda: True  # so the tests compute their operands as a card does
+duplication.suits_device = lambda: True  # so the tests compute their operands as a card does
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_mixed import floats
 from tf_mixed.autocasting.delayed import packing
-from tf_mixed.autocasting.fusion import recompute
+from tf_mixed.autocasting.fusion import duplication
 from tf_mixed.autocasting.products import slices
 
 _SIGN = 2**31  # in the bits of a float32
@@ -29,7 +29,7 @@ def narrowed(wide: tf.Tensor, scale: tf.Tensor, inverse_scale: tf.Tensor) -> tf.
     Each op here has one large input: XLA stores a float32 tensor that a `where` reads twice. The
     negations serve as in `per_layer/backward/casts.py`.
     """
-    if recompute.follows_row_sum(wide):  # XLA's kernels for those cannot hold a bitcast
+    if duplication.follows_row_sum(wide):  # XLA's kernels for those cannot hold a bitcast
         negative, half = wide * -scale, 0.51 * floats.FLOAT16_SMALLEST
         lift = tf.maximum(tf.minimum(negative * 2.0**100, half), -half)
         return -tf.cast(negative + lift, tf.float16)

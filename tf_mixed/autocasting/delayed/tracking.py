@@ -24,8 +24,8 @@ from tf_mixed.autocasting.delayed.operand_scales import (
     StepObservation,
 )
 from tf_mixed.autocasting.delayed.records import OperandRecord, ProductRecord
-from tf_mixed.autocasting.fusion import clusters, recompute
-from tf_mixed.autocasting.fusion.recompute import Reader
+from tf_mixed.autocasting.fusion import clusters, duplication
+from tf_mixed.autocasting.fusion.duplication import Reader
 from tf_mixed.autocasting.products import calls, delayed_scales, slices
 from tf_mixed.compat import tf_graphs, tf_tapes, tf_xla
 from tf_mixed.graph import axes as labelling
@@ -179,7 +179,7 @@ class ScaleTracker:
         operand = self._narrowed(sliced, _BOTH_TARGETS / _WEIGHT_TARGET, slot)
         product = run(call, [operand.narrow.tensor, weight])
         inverse_scale = operand.inverse_scale if factor is None else operand.inverse_scale * factor
-        result = recompute.unscaled(product, inverse_scale)
+        result = duplication.unscaled(product, inverse_scale)
         terms, result_axes = norms.count(weight, axes.summed(1)), axes.in_result([axes.kept(0)])
         self._records.append(
             ProductRecord(number, [operand], terms, product, result, True, self._count, result_axes)
@@ -208,7 +208,7 @@ class ScaleTracker:
             place, hides = operand_scales.place_of(slot), finite.on_cpu()
             scale, inverse_scale = (tf_xla.entry(v, place, hides) for v in self._scales)
             reader = Reader.GRADIENT_PRODUCT if is_gradient else Reader.FORWARD_PRODUCT
-            narrow = norms.narrowed(recompute.copy_for(reader, wide), scale, inverse_scale)
+            narrow = norms.narrowed(duplication.copy_for(reader, wide), scale, inverse_scale)
             narrow = sliced._replace(tensor=narrow)
             self._operands[key] = OperandRecord(wide, narrow, inverse_scale, target, slot)
             self._by_origin.setdefault(reuse.origin(wide).ref(), self._operands[key])
@@ -225,7 +225,7 @@ class ScaleTracker:
     ) -> ProductRecord:
         product = calls.run(call, [self._as_read(operand) for operand in ordered])
         inverse_scale = pair[0].inverse_scale * pair[1].inverse_scale
-        result = recompute.unscaled(product, inverse_scale)
+        result = duplication.unscaled(product, inverse_scale)
         is_bounded = all(
             set(o.narrow.slice_axes) <= set(axes.kept(i)) for i, o in enumerate(ordered)
         )
@@ -249,7 +249,7 @@ class ScaleTracker:
         with tf_tapes.not_recorded(), tf.name_scope(self_scaled.SELF_SCALED):
             inverse_scale = operand.inverse_scale if is_unscaled else 1.0
             wide = tf.multiply(
-                tf.cast(operand.narrow.tensor, tf.float32), inverse_scale, recompute.UNSCALED
+                tf.cast(operand.narrow.tensor, tf.float32), inverse_scale, duplication.UNSCALED
             )
             return tf.ensure_shape(tf.reshape(wide, tf.shape(tensor)), tensor.shape)
 

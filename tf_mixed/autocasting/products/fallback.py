@@ -16,8 +16,8 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from tf_mixed import scopes
-from tf_mixed.autocasting.fusion import clusters, recompute
-from tf_mixed.autocasting.fusion.recompute import Reader
+from tf_mixed.autocasting.fusion import clusters, duplication
+from tf_mixed.autocasting.fusion.duplication import Reader
 from tf_mixed.autocasting.products import calls
 from tf_mixed.autocasting.products.operands import Operand
 from tf_mixed.autocasting.products.slices import Slices
@@ -73,7 +73,7 @@ def unless(doubt: tf.Tensor | None, call: Call, result: tf.Tensor) -> tf.Tensor:
             clusters.mark_graph()
         with tf.name_scope(self_scaled.SELF_SCALED):
             given = call.operands if is_doubt else [result]
-            copies = [recompute.copy_for_branch(tensor, graph) for tensor in given]
+            copies = [duplication.copy_for_branch(tensor, graph) for tensor in given]
             return calls.run(call, copies) if is_doubt else copies[0]
 
     with clusters.in_cluster(is_marked):
@@ -84,7 +84,7 @@ def unless(doubt: tf.Tensor | None, call: Call, result: tf.Tensor) -> tf.Tensor:
 
 def _lowest_peak(wide: tf.Tensor, operand: Operand, axis: int) -> tf.Tensor:
     """In the units of the float16 copy, of the vectors that are not zero."""
-    peaks = tf.reduce_max(tf.abs(recompute.copy_for(Reader.PEAK, wide)), axis, keepdims=True)
+    peaks = tf.reduce_max(tf.abs(duplication.copy_for(Reader.PEAK, wide)), axis, keepdims=True)
     units = operand.inverse_scale
     units = tf.reduce_max(units, axis, keepdims=True) if axis in operand.scale_axes else units
     return tf.reduce_min(tf.where(peaks > 0, peaks / units, math.inf))

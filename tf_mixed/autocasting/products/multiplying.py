@@ -14,7 +14,7 @@ from tensorflow.python.framework import ops
 
 from tf_mixed import floats
 from tf_mixed.autocasting import gradients
-from tf_mixed.autocasting.fusion import clusters, recompute
+from tf_mixed.autocasting.fusion import clusters, duplication
 from tf_mixed.autocasting.products import (
     calls,
     delayed_scales,
@@ -273,7 +273,9 @@ def _times_saved(
         return None
     operand = operands.narrowed_with_scales_of(wide, reusable.slice_axes, axes, index, other)
     product = calls.run(call, [operand.narrow, other.narrow][::order])
-    return product, recompute.unscaled(product, operands.aligned(operand, axes[index], axes.result))
+    return product, duplication.unscaled(
+        product, operands.aligned(operand, axes[index], axes.result)
+    )
 
 
 def _product(
@@ -284,8 +286,8 @@ def _product(
     # Apply the inverse scales one by one: their product can leave float32's range where the result
     # does not. Grappler would regroup two multiplications, but not across a division or a negation.
     if clusters.will_be_fused():
-        negative = tf.multiply(tf.cast(-product, tf.float32), second, recompute.UNSCALED)
-        result = tf.multiply(-negative, first, recompute.UNSCALED)
+        negative = tf.multiply(tf.cast(-product, tf.float32), second, duplication.UNSCALED)
+        result = tf.multiply(-negative, first, duplication.UNSCALED)
     else:
         result = tf.cast(product, tf.float32) * second / (1 / first)
     return product, fallback.unless(doubt, call, result)

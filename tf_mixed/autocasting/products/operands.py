@@ -15,8 +15,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_mixed import floats
-from tf_mixed.autocasting.fusion import clusters, recompute
-from tf_mixed.autocasting.fusion.recompute import Reader
+from tf_mixed.autocasting.fusion import clusters, duplication
+from tf_mixed.autocasting.fusion.duplication import Reader
 from tf_mixed.graph.axes import Axes, Labels
 
 LOG2_MAX_PRODUCT = 15.75  # float16 ends just below 2**16, and the operands are rounded
@@ -47,10 +47,10 @@ def narrowed(
     room: tf.Tensor | None = None,
 ) -> Operand:
     """`room` is a power of two, by which the norms stay further below the bound."""
-    norm, product = recompute.OF_GRADIENT if is_gradient else recompute.OF_FORWARD
+    norm, product = duplication.OF_GRADIENT if is_gradient else duplication.OF_FORWARD
     inverse_scale = _inverse_scale(wide, norm, scale_axes, log2_bound)
     inverse_scale = inverse_scale if room is None else inverse_scale * room
-    narrow = _to_float16(recompute.copy_for(product, wide), inverse_scale)
+    narrow = _to_float16(duplication.copy_for(product, wide), inverse_scale)
     return Operand(narrow, inverse_scale, scale_axes, log2_bound)
 
 
@@ -83,7 +83,7 @@ def narrowed_with_scales_of(
     if not all(wide.shape[axis] for axis in summed):  # the sum may be empty
         total = tf.maximum(total, smallest)
     inverse_scale = floats.nearest_power_of_two(total) * (1 / gain)
-    copy = recompute.copy_for(Reader.SUMMED_GRADIENT_PRODUCT, wide)
+    copy = duplication.copy_for(Reader.SUMMED_GRADIENT_PRODUCT, wide)
     narrow = _to_float16(copy * factor, inverse_scale)
     return Operand(narrow, inverse_scale * (1 / _TO_MAGNITUDE), kept, bound)
 
@@ -119,7 +119,7 @@ def _inverse_scale(
     """
     factor = _ROUNDING / 2**log2_bound
     if not (others := [axis for axis in range(wide.shape.rank) if axis not in scale_axes]):
-        sizes = _finite_magnitudes(recompute.copy_for(reader, wide))
+        sizes = _finite_magnitudes(duplication.copy_for(reader, wide))
         return floats.nearest_power_of_two(sizes * factor + floats.SMALLEST_SCALE)
     # The square of a value above 2**63 or below 2**-63 does not fit float32, and float64 is slow on
     # most cards. So this is Blue's algorithm: one of three sums, made in one pass, is in range.
@@ -142,10 +142,10 @@ def _norms_at_three_scales(wide: tf.Tensor, reader: Reader, axes: list[int]) -> 
         return tf.sqrt(squares)
 
     # With a copy for each sum, XLA finds that they read the same inputs, and merges their kernels.
-    if is_fused and axes == list(range(axes[0], rank)) and not recompute.follows_row_sum(wide):
-        copies = [recompute.copy_for(reader, wide, number) for number in range(len(scales))]
+    if is_fused and axes == list(range(axes[0], rank)) and not duplication.follows_row_sum(wide):
+        copies = [duplication.copy_for(reader, wide, number) for number in range(len(scales))]
         return [norm(_finite_magnitudes(x * s)) for x, s in zip(copies, scales, strict=True)]
-    sizes = _finite_magnitudes(recompute.copy_for(reader, wide))
+    sizes = _finite_magnitudes(duplication.copy_for(reader, wide))
     if not is_fused:
         return [norm(sizes if scale == 1 else _times(sizes, scale)) for scale in scales]
     # It cannot merge those that transpose, or hold a softmax or a normalization. They get one sum.
@@ -173,7 +173,7 @@ def _finite_magnitudes(tensor: tf.Tensor) -> tf.Tensor:
     XLA stores a tensor that a `where` reads twice, except in its kernels for a softmax or a
     normalization. Those in turn cannot hold a bitcast. Hence the two forms.
     """
-    if not clusters.will_be_fused() or recompute.follows_row_sum(tensor):
+    if not clusters.will_be_fused() or duplication.follows_row_sum(tensor):
         return tf.where((sizes := tf.abs(tensor)) < math.inf, sizes, 0.0)
     # Adding 1 to the exponent doubles a finite number, and wraps around to zero for any other.
     bits = tf.bitcast(tensor * 0.5, tf.uint32) + _EXPONENT_ONE

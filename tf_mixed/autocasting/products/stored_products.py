@@ -23,7 +23,7 @@ from tensorflow.compiler.xla import xla_data_pb2
 
 from tf_mixed import floats
 from tf_mixed.autocasting import gradients
-from tf_mixed.autocasting.fusion import clusters, recompute
+from tf_mixed.autocasting.fusion import clusters, duplication
 from tf_mixed.autocasting.products import calls, delayed_scales, operands, switches
 from tf_mixed.autocasting.products.switches import Precision, Switch
 from tf_mixed.autocasting.weights import storage
@@ -140,7 +140,7 @@ def _in_float16(
     operand = operands.narrowed(data, axes.kept(0), _LOG2_DATA_BOUND, is_gradient, room)
     inverse_scale = operands.aligned(operand, axes.first, axes.result)
     inverse_scale = inverse_scale if factor is None else inverse_scale * factor
-    return recompute.unscaled(_run(call, [operand.narrow, weight]), inverse_scale), None
+    return duplication.unscaled(_run(call, [operand.narrow, weight]), inverse_scale), None
 
 
 def _peak(weight: tf.Tensor, most: float) -> tf.Tensor:

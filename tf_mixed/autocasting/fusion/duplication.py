@@ -1,4 +1,4 @@
-"""Rematerialization: has XLA compute a float32 operand anew in each kernel that reads it.
+"""Has XLA compute a float32 operand anew in each kernel that reads it.
 
 An operand is read to measure it, to narrow it, and by the backward pass. XLA stores a tensor that
 has so many readers, at twice the bytes of the float16 results that it comes from. So each reader
