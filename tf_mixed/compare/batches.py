@@ -140,6 +140,26 @@ def rows_of(batch: Batch, rows: np.ndarray) -> Batch:
     return Batch(*keras.tree.map_structure(part, tuple(batch)))
 
 
+def shortened(batch: Batch, most: int) -> Batch:
+    """With at `most` so many tokens in a row. They are those with the least padding and masking."""
+    arrays = [a for a in _arrays_in(batch) if isinstance(a, tf.Tensor) and a.shape.rank == 2]
+    starts = {}
+    for length in {a.shape[1] for a in arrays if a.dtype.is_integer and a.shape[1] > most}:
+        used = np.sum([np.count_nonzero(a, 0) for a in arrays if a.shape[1] == length], 0)
+        starts[length] = int(np.convolve(used, np.ones(most, int), "valid").argmax())
+
+    def part(item: Any) -> Any:
+        if (start := starts.get(_shape_of(item)[1] if len(_shape_of(item)) > 1 else 0)) is None:
+            return item
+        cuts = (
+            slice(start, start + most) if n == item.shape[1] else slice(None)
+            for n in item.shape[1:]
+        )
+        return item[:, *cuts]
+
+    return Batch(*keras.tree.map_structure(part, tuple(batch))) if starts else batch
+
+
 def filled(batch: Batch) -> Batch:
     """With its column's mean in place of each value that is not finite."""
 

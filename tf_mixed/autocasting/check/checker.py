@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import keras
 import numpy as np
@@ -22,6 +22,7 @@ from tf_mixed.compat import keras_layers
 # An uncompiled float32 pass holds more memory than a compiled float16 step. So a batch is cut if
 # its products' results pass these bytes.
 _MOST_BYTES, _CUT = 2**27, 8
+_MOST_BYTES_OF_PART, _MOST_TOKENS = 2**30, 256  # if it then still passes those, so are its texts
 _ROWS_FOR_STATISTICS = 4  # with fewer, batch normalization may hide any error
 _MOST_GRAPHS = 4
 _STATISTICS_FIT = 4.0  # how much larger the values may be in inference than in training
@@ -36,6 +37,7 @@ class _Traced(NamedTuple):
     rows: int  # that it runs
     whole: SubjectTrace  # of the batch that it was made for, which may have more
     whole_rows: int
+    is_shortened: bool = False
 
 
 @final
@@ -136,18 +138,29 @@ class Checker:
         if known := self._traced.get(subject.key):
             is_covered = has_rows and batch.size <= known.whole_rows
             part = self._rows(batch, known.rows) if is_covered else batch
+            part = batches.shortened(part, _MOST_TOKENS) if known.is_shortened else part
             if known.trial.serves(part):
                 return known, part
         traced = self._whole(subject, batch)
         fewest = _ROWS_FOR_STATISTICS if subject.is_training and _normalizes(self.model) else 1
-        if has_rows and batch.size > fewest and traced.whole.result_bytes > _MOST_BYTES:
-            part = self._rows(batch, max(batch.size // _CUT, fewest))
-            # The trace fails if the model ties its rows together.
-            with contextlib.suppress(ValueError, AssertionError):
-                trial = Trial(self.model, subject, part, self._is_compiled)
-                self._traced[subject.key] = traced = traced._replace(trial=trial, rows=part.size)
-                return traced, part
-        return traced, batch
+        is_large, part = traced.whole.result_bytes > _MOST_BYTES, batch
+        if has_rows and batch.size > fewest and is_large:
+            rows = self._rows(batch, max(batch.size // _CUT, fewest))
+            traced, part = self._on_part(subject, traced, rows, rows=rows.size) or (traced, part)
+        is_large = traced.trial.trace.result_bytes > _MOST_BYTES_OF_PART
+        if is_large and (short := batches.shortened(part, _MOST_TOKENS)) is not part:
+            return self._on_part(subject, traced, short, is_shortened=True) or (traced, part)
+        return traced, part
+
+    def _on_part(
+        self, subject: Subject, traced: _Traced, part: Batch, /, **how: Any
+    ) -> tuple[_Traced, Batch] | None:
+        """None if the model ties its rows together, or has a fixed length."""
+        with contextlib.suppress(ValueError, AssertionError):
+            trial = Trial(self.model, subject, part, self._is_compiled)
+            self._traced[subject.key] = traced._replace(trial=trial, **how)
+            return self._traced[subject.key], part
+        return None
 
     def _whole(self, subject: Subject, batch: Batch) -> _Traced:
         if len(self._traced) > _MOST_GRAPHS:  # a loop passes a new function each time
