@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import layers, ops
 
-HEAD_WIDTH, QUERIES_PER_KEY = 64, 2
+
+class Sizes(NamedTuple):
+    width: int
+    hidden: int
+    heads: int
+    key_heads: int
+
+    @classmethod
+    def of(cls, width: int) -> Sizes:
+        return cls(width, width * 11 // 4, width // 64, width // 128)
 
 
 class RmsNorm(layers.Layer):
@@ -22,7 +31,7 @@ class RmsNorm(layers.Layer):
 
 
 def _rotated(x: Any, start: Any) -> Any:
-    rates = np.float32(1e4 ** -np.linspace(0, 1, HEAD_WIDTH // 2, endpoint=False))
+    rates = np.float32(1e4 ** -np.linspace(0, 1, x.shape[-1] // 2, endpoint=False))
     angles = ops.cast(ops.arange(x.shape[1]) + start, "float32")[:, None, None] * rates
     cos, sin = (ops.cast(f(angles), x.dtype) for f in (ops.cos, ops.sin))
     first, second = ops.split(x, 2, axis=-1)
@@ -30,18 +39,22 @@ def _rotated(x: Any, start: Any) -> Any:
 
 
 class Block(layers.Layer):
-    def __init__(self, width: int) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        heads, hidden = width // HEAD_WIDTH, width * 11 // 4
+        width, hidden, heads, key_heads = sizes
         self.query, self.key, self.value = (
-            layers.EinsumDense("btm,mhd->bthd", (None, count, HEAD_WIDTH))
-            for count in (heads, *[heads // QUERIES_PER_KEY] * 2)
+            layers.EinsumDense("btm,mhd->bthd", (None, count, width // heads))
+            for count in (heads, key_heads, key_heads)
         )
         self.out = layers.EinsumDense("bthd,hdm->btm", (None, width))
         self.gate, self.up, self.down = (
             layers.Dense(units, use_bias=False) for units in (hidden, hidden, width)
         )
         self.first_norm, self.second_norm = RmsNorm(), RmsNorm()
+
+    @property
+    def projections(self) -> list[layers.Layer]:
+        return [self.query, self.key, self.value, self.out, self.gate, self.up, self.down]
 
     def build(self, shape: Any) -> None:
         pass
@@ -52,8 +65,9 @@ class Block(layers.Layer):
         pair = [key, self.value(normal)]
         if cache is not None:
             pair = [ops.slice_update(cache[i], [0, start, 0, 0], pair[i]) for i in (0, 1)]
-        keys, values = (ops.repeat(tensor, QUERIES_PER_KEY, axis=2) for tensor in pair)
-        scores = ops.cast(ops.einsum("bqhd,bkhd->bhqk", query, keys) / HEAD_WIDTH**0.5, "float32")
+        keys, values = (ops.repeat(x, query.shape[2] // key.shape[2], axis=2) for x in pair)
+        scores = ops.einsum("bqhd,bkhd->bhqk", query, keys) / query.shape[-1] ** 0.5
+        scores = ops.cast(scores, "float32")
         is_seen = ops.arange(keys.shape[1]) <= ops.arange(x.shape[1])[:, None] + start
         weights = ops.cast(ops.softmax(ops.where(is_seen, scores, -1e9)), x.dtype)
         x += self.out(ops.einsum("bhqk,bkhd->bqhd", weights, values))
@@ -62,12 +76,21 @@ class Block(layers.Layer):
 
 
 class Llama(keras.Model):
-    def __init__(self, width: int, depth: int, vocabulary: int) -> None:
+    def __init__(
+        self,
+        width: int | Sizes,
+        depth: int,
+        vocabulary: int,
+        is_tied: bool = False,
+        is_built: bool = True,
+    ) -> None:
         super().__init__()
-        self.embedding, self.norm = layers.Embedding(vocabulary, width), RmsNorm()
-        self.blocks = [Block(width) for _ in range(depth)]
-        self.head = layers.Dense(vocabulary, use_bias=False)
-        self(np.zeros((1, 2), "int32"))
+        sizes = width if isinstance(width, Sizes) else Sizes.of(width)
+        self.embedding, self.norm = layers.Embedding(vocabulary, sizes.width), RmsNorm()
+        self.blocks = [Block(sizes) for _ in range(depth)]
+        self.head = None if is_tied else layers.Dense(vocabulary, use_bias=False)
+        if is_built:
+            self(np.zeros((1, 2), "int32"))
 
     def call(self, tokens: Any) -> Any:
         return self.with_caches(tokens, [None] * len(self.blocks), 0)[0]
@@ -77,6 +100,8 @@ class Llama(keras.Model):
         for block, cache in zip(self.blocks, caches, strict=True):
             x, pair = block(x, cache=cache, start=start)
             updated.append(pair)
+        if self.head is None:
+            return ops.einsum("btm,wm->btw", self.norm(x), self.embedding.embeddings), updated
         return self.head(self.norm(x)), updated
 
     def enable_lora(self, rank: int) -> None:

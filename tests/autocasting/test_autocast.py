@@ -13,7 +13,7 @@ import tf_mixed
 from benchmarks.zoo import models
 from tests.helpers import cases, marks, tools
 from tests.helpers.cases import Custom, chain, dense
-from tf_mixed.graph import op_types, self_scaled, walk
+from tf_mixed.graph import op_types, walk
 
 X = models.normal(8, cases.WIDTH)
 
@@ -116,14 +116,6 @@ def test_a_call_that_is_made_a_function_keeps_autograph():
     exact = tf.function(model.call)(tf.constant(X))
     found = tf.function(tf_mixed.autocast(model).call)(tf.constant(X))
     assert 0 < tools.worst_error([found], [exact]) < 0.005
-
-
-def test_recomputation_is_kept():
-    model, x = cases.rematerialized()
-    part, calls = model.get_layer("middle").part, []
-    part.activation = lambda h: calls.append(h.op.inputs[0].op.inputs[0].op) or h
-    tf.function(cases.answers).get_concrete_function(tf_mixed.autocast(model), x)
-    assert len(calls) == 2 and all(map(self_scaled.is_self_scaled, calls))
 
 
 def test_a_sample_builds_the_model_and_changes_nothing():

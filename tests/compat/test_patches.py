@@ -13,6 +13,7 @@ import tf_mixed
 from benchmarks.zoo import models
 from tests.helpers import delicate, patching, tools
 from tf_mixed.autocasting import marking
+from tf_mixed.autocasting.recomputation import in_eager
 from tf_mixed.compare import batches, eager, objectives, probe
 from tf_mixed.compat import patches
 from tf_mixed.fit import hooks
@@ -126,10 +127,13 @@ def test_blocks_that_overlap_in_two_threads_serve_each_its_own_and_leave_nothing
 
     is_inside, may_leave, before = threading.Event(), threading.Event(), originals()
 
+    def wait():
+        is_inside.set()
+        may_leave.wait(60)
+
     class Waiting(keras.Sequential):
         def train_step(self, data):
-            is_inside.set()
-            may_leave.wait(60)
+            in_eager.run(wait, (), "A recomputed block")
             return super().train_step(data)
 
     (model := Waiting([keras.Input((16,)), keras.layers.Dense(16)])).compile("sgd", "mse")

@@ -24,6 +24,7 @@ from tf_mixed.autocasting import (
 )
 from tf_mixed.autocasting.check import samples, schedule
 from tf_mixed.autocasting.delayed import retaking
+from tf_mixed.autocasting.recomputation import blocks
 from tf_mixed.autocasting.weights import storage, widening
 from tf_mixed.compare import layer_names, probe
 from tf_mixed.compat import keras_layers, tf_traces
@@ -42,6 +43,7 @@ def autocast(
     dtype: Any = "float16",
     *,
     keep_float32: Iterable[str | type] = (),
+    recompute: bool | Iterable[str | type] = False,
     check: bool = True,
     products: str | None = None,
 ) -> Model:
@@ -62,6 +64,9 @@ def autocast(
             turns it off.
         keep_float32: Layers to leave as they are, by name or class, with the layers in them. The
             choice lasts when a model around this one is given to `autocast`.
+        recompute: True has the backward pass compute the activations of the model's repeated
+            blocks again, so that it keeps only their inputs. That saves memory, and takes about a
+            third more arithmetic. Or the blocks, as for `keep_float32`. The gradients are the same.
         check: False turns those comparisons off, but for that on the `sample`.
         products: Which of them run in float16. `"auto"` takes those that gain on this GPU, and on a
             CPU all, unless a large model predicts. `"gpu"` chooses on a CPU as on a T4 or a V100.
@@ -81,9 +86,11 @@ def autocast(
         )
     if not isinstance(keep_float32, str | type):
         keep_float32 = list(keep_float32)
+    if isinstance(recompute, Iterable) and not isinstance(recompute, str):
+        recompute = list(recompute)
     is_tried = sample is not None and probe.has_call(model)
     with transactions.undone(only_on_error=True), progress.shown("autocast"):
-        mark = functools.partial(_mark, model, dtype, keep_float32, check, products)
+        mark = functools.partial(_mark, model, dtype, keep_float32, recompute, check, products)
         if is_tried and model.built and widening.narrow_layers(model):
             mark()  # reading the sample may run the model, which in 16 bits could fail
         data = samples.read(model, sample) if is_tried else []
@@ -104,9 +111,11 @@ def repeat(calls: Mapping[keras.Layer, arguments.Arguments]) -> None:
     """Makes the calls that `arguments.of` has described. Outer layers must come first."""
     for layer, own in calls.items():
         if "dtype" in own:
-            kept = [x for x in keras_layers.all_layers(layer) if "keep_float32" in calls.get(x, ())]
             how = {name: own[name] for name in ("dtype", "check", "products")}
-            autocast(layer, keep_float32=[x for x in kept if x is not layer], **how)
+            for name in ("keep_float32", "recompute"):
+                inside = keras_layers.all_layers(layer)[1:]
+                how[name] = [x for x in inside if name in calls.get(x, ())]
+            autocast(layer, **how)
 
 
 def _prepare_function(model: keras.Model, name: str) -> None:
@@ -130,15 +139,17 @@ def _prepare_function(model: keras.Model, name: str) -> None:
 _EXTENSION = hooks.Extension(_prepare_function, announcing.add_to)
 
 
-def _mark(model: keras.Layer, dtype: str, keep_float32: Any, check: bool, products: str) -> None:
-    chosen = layer_names.named(model, keep_float32)
+def _mark(
+    model: keras.Layer, dtype: str, keep_float32: Any, recompute: Any, check: bool, products: str
+) -> None:
+    chosen, recomputed = layer_names.named(model, keep_float32), blocks.chosen(model, recompute)
     if dtype != "float32":
         _check_policies(model)
         widening.widen(model)
     has_frozen = any(not weight.trainable for weight in storage.stored_weights(model))
     if has_frozen and storage.is_cheap_to_promote(model):
         storage.promote_trained(model)
-    marking.set_dtype(model, dtype, chosen, check, products)
+    marking.set_dtype(model, dtype, chosen, check, products, recomputed)
 
 
 def _dtype_name(dtype: Any) -> str:

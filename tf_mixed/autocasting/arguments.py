@@ -15,8 +15,8 @@ Arguments = dict[str, Any]
 
 
 def of(layer: keras.Layer) -> Arguments:
-    """`dtype`, `check` and `products` if it was given to `autocast`, and `keep_float32` if so."""
-    return marking.call_of(layer) | ({"keep_float32": True} if marking.is_chosen(layer) else {})
+    """`dtype`, `check` and `products` if it was given to `autocast`, and each that names it."""
+    return marking.call_of(layer) | dict.fromkeys(sorted(marking.choices_of(layer)), True)
 
 
 def layers_of(model: keras.Layer) -> list[keras.Layer]:

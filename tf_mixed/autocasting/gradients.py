@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 
 from tf_mixed.compat import patches, tf_tapes
@@ -33,8 +32,11 @@ class Rule(NamedTuple):
     backward: Backward
     # Goes into a SavedModel, for a process without this package. It must use only plain ops.
     portable: Backward | None = None
+    is_identity: bool = False  # the result equals the one input, so a vectorized copy may skip it
 
 
+# For an op without a gradient.
+UNCHANGED = Rule("unchanged/1", lambda _, __, upstream: [upstream], is_identity=True)
 _RULES: dict[str, Rule] = {}
 _ANNOTATION = "_tf_mixed"  # the attribute of an op
 _LOST_GRADIENT = (
@@ -73,8 +75,7 @@ def attach(
             result = tf.identity_n([result, *inputs, *saved])[0]
             _annotate(result.op, rule, settings)
     backward = functools.partial(_run, rule.backward, settings, [*inputs, *saved])
-    # All open tapes record one op. An accumulator derives the forward mode from its gradient.
-    record.record_operation("TfMixed", [result], list(inputs), lambda g: backward(g)[: len(inputs)])
+    tf_tapes.record_op("TfMixed", [result], inputs, lambda g: backward(g)[: len(inputs)])
     return result
 
 
@@ -94,6 +95,11 @@ def settings_of(op: tf.Operation, rule: Rule) -> Any:
     """None unless `attach` made `op` for `rule`. Its inputs are `[result, *inputs, *saved]`."""
     found, settings = _read(op)
     return settings if found is rule else None
+
+
+def is_identity(op: tf.Operation) -> bool:
+    rule = _read(op)[0]
+    return rule is not None and rule.is_identity
 
 
 def _annotate(op: tf.Operation, rule: Rule, settings: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, final
@@ -46,6 +47,7 @@ class TrialNotes(Protocol):
 
 
 _TRIAL = contextvars.ContextVar[TrialNotes | None]("trial", default=None)
+_RUNNING = contextvars.ContextVar["_LayerCall | None"]("running", default=None)
 
 
 @contextlib.contextmanager
@@ -80,7 +82,7 @@ def around_call(
         with (
             storage.read_as_float32(layer),
             calls.handled_by(calls.Handler(lambda call, _: _in_float32(call)), "suspended"),
-            quantized.keras_gradients_under(None),
+            quantized.keras_gradients_under(_plain if keras_layers.is_quantized(layer) else None),
             opaque.attributed_to(layer),
         ):
             yield
@@ -91,6 +93,7 @@ def around_call(
     tf_traces.depend_on([setting.version])
     own, is_quantized = _LayerCall(layer, setting, log), keras_layers.is_quantized(layer)
     with (
+        scopes.assigned(_RUNNING, own),
         storage.read_as_float32(layer),
         calls.handled_by(calls.Handler(own.multiply, own.note, own.note_function), setting.version),
         quantized.keras_gradients_under(own.backward_context if is_quantized else None),
@@ -98,6 +101,17 @@ def around_call(
         contextlib.nullcontext() if _TRIAL.get() else log.within_call(layer, args, kwargs),
     ):
         yield
+
+
+def _plain() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """A float32 run needs no context, but its kernels too must be widened one at a time."""
+    return contextlib.nullcontext
+
+
+def bookmark() -> Callable[[], None]:
+    """A function that has the running layer number its products from here on again."""
+    own = _RUNNING.get()
+    return functools.partial(vars(own).update, dict(vars(own))) if own else lambda: None
 
 
 @final
@@ -111,7 +125,6 @@ class _LayerCall:
     def __init__(self, layer: keras.Layer, setting: LayerSetting, log: summary.ProductLog) -> None:
         self._layer, self._setting, self._log = layer, setting, log
         self._graph, self._count, self._is_exact = tf_graphs.current_graph(), 0, True
-        self._custom_gradient = callers.custom_gradient_id()
 
     def multiply(self, call: Call, requester: Requester) -> tf.Tensor:
         # A product that was left in float32 stays so when a layer differentiates or vectorizes it.
@@ -180,7 +193,7 @@ class _LayerCall:
         return _narrow(tf.as_dtype(decision.dtype), call, number)
 
     def _add(self, decision: Decision, place_in_loop: Any) -> None:
-        if callers.has_custom_gradient(self._custom_gradient):
+        if callers.has_custom_gradient():
             backward = "custom, not autocast"
             if keras_layers.is_quantized(self._layer):
                 is_integer = tf.as_dtype(decision.dtype).is_integer and not self._setting.kept

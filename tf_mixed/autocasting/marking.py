@@ -16,6 +16,7 @@ from tf_mixed import transactions
 from tf_mixed.autocasting import handling, payoff
 from tf_mixed.autocasting.decisions import LayerSetting, ProductId
 from tf_mixed.autocasting.products import multiplying
+from tf_mixed.autocasting.recomputation import calling
 from tf_mixed.autocasting.summary import ProductLog
 from tf_mixed.autocasting.weights import adapters
 from tf_mixed.compat import keras_layers, tf_traces
@@ -32,7 +33,8 @@ class _Mark:
     setting: LayerSetting
     log: ProductLog
     arguments: dict[str, Any]
-    chosen_by: tuple[weakref.ref[keras.Layer], ...] = ()  # the models whose `keep_float32` it is in
+    # Each argument that names it, `keep_float32` or `recompute`, with the model of that call.
+    choices: frozenset[tuple[str, weakref.ref[keras.Layer]]] = frozenset()
 
 
 class _WrappedMethod:
@@ -46,14 +48,25 @@ class _WrappedMethod:
         return getattr(vars(self).get("method"), name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Do not add `do_not_convert`: AutoGraph reaches the method through this function.
+        # Do not add `do_not_convert`: AutoGraph reaches the method through these functions.
         mark = vars(self.layer)[_MARK]
+        call = functools.partial(self._call, mark, args, kwargs)
+        if "recompute" in choices_of(self.layer):
+            name = f"The layer {self.layer.name!r}"
+            return handling.after_call(calling.recomputed(call, (args, kwargs), name))
+        return handling.after_call(call())
+
+    def _call(self, mark: _Mark, args: Any, kwargs: dict[str, Any]) -> Any:
         with handling.around_call(self.layer, mark.setting, mark.log, args, kwargs):
             if equation := adapters.equation_of(self.layer):
                 outputs = adapters.call(self.layer, equation, *args, **kwargs)
             else:
                 outputs = self.method(*args, **kwargs)
-        return handling.after_call(outputs)
+        return outputs
+
+
+def _is_marked(function: Any) -> bool:
+    return isinstance(function, _WrappedMethod) or _MARK in getattr(function, "__dict__", ())
 
 
 def marks_in(model: keras.Layer) -> dict[keras.Layer, tuple[LayerSetting, ProductLog]]:
@@ -115,8 +128,9 @@ def call_of(layer: keras.Layer) -> dict[str, Any]:
     return dict(mark.arguments) if mark and mark.setting.estimator.model() is layer else {}
 
 
-def is_chosen(layer: keras.Layer) -> bool:
-    return _MARK in vars(layer) and bool(vars(layer)[_MARK].chosen_by)
+def choices_of(layer: keras.Layer) -> set[str]:
+    """The arguments of `autocast` that have named it."""
+    return {name for name, _ in vars(layer)[_MARK].choices} if _MARK in vars(layer) else set()
 
 
 def leave_in_float32(model: keras.Layer) -> None:
@@ -137,9 +151,14 @@ def set_dtype(
     chosen: Iterable[keras.Layer],
     check: bool = True,
     products: str = "auto",
+    blocks: Container[keras.Layer] = (),
 ) -> None:
-    """Sets `model` to `dtype`, but for the `chosen` layers and those that preprocess."""
+    """Sets `model` to `dtype`, but for the `chosen` layers and those that preprocess.
+
+    The `blocks` are recomputed.
+    """
     multiplying.install()
+    calling.take_over_remat(_is_marked)
     demand.SELF_SCALING[model] = is_on
     estimator = payoff.Estimator(model, products)
     arguments = {"dtype": dtype, "check": check, "products": products}
@@ -147,14 +166,17 @@ def set_dtype(
     is_replaced = functools.cache(lambda owner: model in _with_parts([owner]))
     for layer in keras_layers.all_layers(model):
         # A call replaces the choices that were made for this model, or for one around it.
-        earlier = vars(layer)[_MARK].chosen_by if _MARK in vars(layer) else ()
-        chosen_by = [x for x in earlier if not is_replaced(layer if x() is None else x())]
-        chosen_by += [weakref.ref(model)] * (layer in kept)
+        earlier = vars(layer)[_MARK].choices if _MARK in vars(layer) else ()
+        choices = {
+            (name, x) for name, x in earlier if not is_replaced(layer if x() is None else x())
+        }
+        for name, named in (("keep_float32", kept), ("recompute", blocks)):
+            choices |= {(name, weakref.ref(model))} if layer in named else set()
         reason = "it preprocesses" if layer in preprocessing else ""
-        reason = "it is in `keep_float32`" if chosen_by else reason
+        reason = "it is in `keep_float32`" if "keep_float32" in dict(choices) else reason
         reason = "autocast is off" if dtype == "float32" else reason
         setting = LayerSetting("float32" if reason else dtype, reason, check, estimator)
-        _set_mark(layer, _Mark(setting, ProductLog(), arguments, tuple(chosen_by)))
+        _set_mark(layer, _Mark(setting, ProductLog(), arguments, frozenset(choices)))
         for name in _METHODS:
             if not isinstance(method := getattr(layer, name), _WrappedMethod):
                 transactions.assign(vars(layer), name, _WrappedMethod(layer, method))

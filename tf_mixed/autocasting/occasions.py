@@ -23,6 +23,10 @@ from tf_mixed.fit import guards
 
 DATES = itertools.count()
 _EXACT_SIZES, _MOST_SIZES = 4, 8
+_ADVICE = (
+    "The training step has run out of memory. `tf_mixed.autocast(model, recompute=True)` keeps far "
+    "fewer activations. If you pass that already, take smaller batches or shorter inputs."
+)
 _NAMES = {guards.TRAIN: "training", guards.TEST: "evaluation", guards.PREDICT: "prediction"}
 
 
@@ -92,8 +96,13 @@ class Occasions:
     def around(self, data: Any, steps: int) -> Iterator[None]:
         self._call.occasion = occasion = self._call.occasion or self._of_first_batch(data)
         checked = self.check.around(data, steps) if self.check else contextlib.nullcontext()
-        with checked, on(occasion):
-            yield
+        try:
+            with checked, on(occasion):
+                yield
+        except tf.errors.ResourceExhaustedError as error:
+            if self._function != guards.TRAIN:
+                raise
+            raise type(error)(error.node_def, error.op, f"{error.message}\n\n{_ADVICE}") from None
 
     def make_latest(self) -> None:
         """Has the summary describe this function's latest call, and none that came since."""

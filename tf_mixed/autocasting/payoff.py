@@ -68,7 +68,9 @@ class Estimator:
             return Payoff()
         if (axes := labelling.of(call)) is None:
             return Payoff()
-        is_training = is_gradient or tf_tapes.is_recorded(call.operands)
+        is_training = (
+            is_gradient or modes.current().is_training or tf_tapes.is_recorded(call.operands)
+        )
         entries = _entries(walk.before_flattening(call.operands[0]))
         is_large = entries * _uses(call, axes, 0) >= FEWEST_TERMS_TO_COMPILE
         is_fused = clusters.will_be_fused() or (can_fuse and is_large)

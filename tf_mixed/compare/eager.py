@@ -27,9 +27,8 @@ _DISTRIBUTIONS = {
 }
 # Each is None in the threads, and at the times, that the patches below do not serve.
 _NOISE = contextvars.ContextVar[np.random.Generator | None]("noise", default=None)
-_SAVED = contextvars.ContextVar[dict[int, tuple[tf.Tensor, tf.Tensor]] | None](
-    "saved", default=None
-)
+Saved = dict[int, tuple[tf.Tensor, tf.Tensor]]  # each variable's handle and value
+_SAVED = contextvars.ContextVar[Saved | None]("saved", default=None)
 
 
 @contextlib.contextmanager
@@ -80,13 +79,44 @@ def _fixed_in_a_run(distribution: str, original: Callable[..., tf.Tensor]) -> An
 @contextlib.contextmanager
 def variables_restored() -> Iterator[None]:
     """Takes back what this thread writes eagerly to TensorFlow's variables in a block."""
-    saved: dict[int, tuple[tf.Tensor, tf.Tensor]] = {}
+    with variables_saved() as saved:
+        try:
+            yield
+        finally:
+            restore(saved)
+
+
+@contextlib.contextmanager
+def variables_saved() -> Iterator[Saved]:
+    """Yields the values that those variables had before the block, as this thread uses them."""
+    saved, outer = Saved(), _SAVED.get()
     try:
         with patches.installed(patches.VARIABLE_HANDLE, _saving), scopes.assigned(_SAVED, saved):
-            yield
+            yield saved
     finally:
-        for resource, value in saved.values():
-            tf.raw_ops.AssignVariableOp(resource=resource, value=value)
+        if outer is not None:
+            outer.update({key: value for key, value in saved.items() if key not in outer})
+
+
+def restore(saved: Saved) -> None:
+    for resource, value in saved.values():
+        tf.raw_ops.AssignVariableOp(resource=resource, value=value)
+
+
+@contextlib.contextmanager
+def set_back_to(saved: Saved) -> Iterator[None]:
+    """Those variables have their earlier values in the block, and their present ones after it."""
+    present = {key: (handle, _read(handle, x.dtype)) for key, (handle, x) in saved.items()}
+    restore(saved)
+    try:
+        yield
+    finally:
+        restore(present)
+
+
+def _read(handle: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    with tf_tapes.not_recorded():
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
 
 
 def _saving(original: property) -> property:
@@ -97,9 +127,7 @@ def _saving(original: property) -> property:
         if saved is None or id(found) in saved or not tf.executing_eagerly():
             return found
         if tf.raw_ops.VarIsInitializedOp(resource=found):
-            with tf_tapes.not_recorded():
-                value = tf.raw_ops.ReadVariableOp(resource=found, dtype=variable.dtype)
-            saved[id(found)] = (found, value)
+            saved[id(found)] = (found, _read(found, variable.dtype))
         return found
 
     return property(handle)

@@ -47,8 +47,10 @@ def nested_paths(model: keras.Layer) -> dict[keras.Layer, str]:
     return paths
 
 
-def named(model: keras.Layer, wanted: Iterable[str | type]) -> list[keras.Layer]:
-    """The layers that an argument `keep_float32` stands for."""
+def named(
+    model: keras.Layer, wanted: Iterable[str | type] | type, argument: str = "keep_float32"
+) -> list[keras.Layer]:
+    """The layers that an argument stands for, which takes them by name or class."""
     nested, paths, found = nested_paths(model), layer_paths(model), []
     for item in [wanted] if isinstance(wanted, str | type) else wanted:
         if isinstance(item, type):
@@ -59,7 +61,7 @@ def named(model: keras.Layer, wanted: Iterable[str | type]) -> list[keras.Layer]
             found += matches
         else:
             raise UserError(
-                f"`keep_float32` names {item!r}, and the model has no such layer. Pass a name "
+                f"`{argument}` names {item!r}, and the model has no such layer. Pass a name "
                 "that `model.summary(expand_nested=True)` shows, or a layer class."
             )
     return found

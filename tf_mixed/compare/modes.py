@@ -15,6 +15,7 @@ class Mode(NamedTuple):
     is_suspended: bool = False
     ignores_cost: bool = False
     is_isolated: bool = False
+    is_training: bool = False
 
 
 _MODE = contextvars.ContextVar("mode", default=Mode())  # noqa: B039  (it is immutable)
@@ -37,6 +38,11 @@ def suspended() -> contextlib.AbstractContextManager[None]:
 def cost_ignored() -> contextlib.AbstractContextManager[None]:
     """Has products run narrow whatever they cost, so that a few examples stand for a full batch."""
     return _in_mode(current()._replace(ignores_cost=True))
+
+
+def as_training() -> contextlib.AbstractContextManager[None]:
+    """For a pass that no tape records, and that must agree with one that a tape does."""
+    return _in_mode(current()._replace(is_training=True))
 
 
 def isolated() -> contextlib.AbstractContextManager[None]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
-from keras.src.backend.common import stateless_scope
+import tensorflow as tf
+from keras.src.backend.common import global_state, masking, stateless_scope
+from keras.src.layers.layer import CallContext
 
 from tf_mixed import transactions
 
@@ -102,6 +105,46 @@ def own_losses(layer: keras.Layer) -> list[Any]:
     """The very list of what `add_loss` was given in the latest call."""
     losses: list[Any] = layer._losses
     return losses
+
+
+def copy_mask(source: Any, target: Any) -> None:
+    if (mask := masking.get_keras_mask(source)) is not None:
+        masking.set_keras_mask(target, mask)
+
+
+def logits_of(output: Any) -> Any:
+    """What Keras's cross-entropies read in place of a softmax's or a sigmoid's output, or None."""
+    is_of_op = tf.is_symbolic_tensor(output) and output.op.type in ("Sigmoid", "Softmax")
+    return getattr(output, "_keras_logits", output.op.inputs[0] if is_of_op else None)
+
+
+def call_context(arguments: Any) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Brings back what the running layers hand down, such as `training` and a policy's type.
+
+    No layer is the outermost in it, so none clears its added losses. The `arguments` get their
+    masks back, which `MultiHeadAttention` takes off.
+    """
+    get, assign = global_state.get_global_attribute, global_state.set_global_attribute
+    values = vars(get("current_call_ctx") or CallContext(None)) | {"entry_layer": None}
+    scope = get("autocast_scope")
+    tensors = filter(tf.is_tensor, keras.tree.flatten(arguments))
+    masks = [(x, mask) for x in tensors if (mask := masking.get_keras_mask(x)) is not None]
+
+    @contextlib.contextmanager
+    def again() -> Iterator[None]:
+        own, before = CallContext(None), {x: get(x) for x in ("current_call_ctx", "autocast_scope")}
+        vars(own).update(values)
+        assign("current_call_ctx", own)
+        assign("autocast_scope", scope)
+        for tensor, mask in masks:
+            masking.set_keras_mask(tensor, mask)
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                assign(name, value)
+
+    return again
 
 
 def depends_on_training(layer: keras.Layer) -> bool:

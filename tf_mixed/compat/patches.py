@@ -62,7 +62,14 @@ BACKUP_SAVE, BACKUP_LOAD = f"{_BACKUP}._save_model", f"{_BACKUP}._load_model"
 CHECKPOINT_BIND = f"{_TF}.checkpoint.restore.CheckpointPosition.bind_object"
 MOMENTS = "keras.layers.BatchNormalization._moments"
 NORM_LOAD = "keras.layers.BatchNormalization.load_own_variables"
-TAPE_GRADIENT = "tensorflow.GradientTape.gradient"
+TAPE_GRADIENT, ADD_LOSS = "tensorflow.GradientTape.gradient", "keras.Layer.add_loss"
+TAPE_ENTRIES = tuple(
+    f"tensorflow.{x}.__enter__" for x in ("GradientTape", "autodiff.ForwardAccumulator")
+)
+EAGER_CALL = f"{_TF}.eager.context.Context.call_function"
+CUSTOM_GRADIENTS = tuple(
+    f"{_TF}.ops.custom_gradient._{x}_mode_decorator" for x in ("eager", "graph")
+)
 
 TABLE = (
     Patch(
@@ -129,6 +136,12 @@ TABLE = (
         "Their gradients get forms for which XLA stores no float32 tensor.",
     ),
     Patch(
+        " ".join(CUSTOM_GRADIENTS),
+        Scope.PROCESS,
+        "autocast diagnose",
+        "`keras.remat` would draw other masks, and count statistics and losses twice.",
+    ),
+    Patch(
         f"Reshape Transpose {OPTIMIZER_BUILD}",
         Scope.PROCESS,
         "16-bit-weights",
@@ -151,8 +164,20 @@ TABLE = (
         TruncatedNormal StatelessRandomUniformV2 StatelessRandomNormalV2
         StatelessTruncatedNormalV2""",
         Scope.BLOCK,
-        "diagnose to_mixed guard horovod",
-        "A trial of layers is eager, repeats its draws, finds a step's losses, and is undone.",
+        "diagnose to_mixed guard horovod autocast",
+        "An eager trial or recomputation repeats its draws, finds a step's losses, and is undone.",
+    ),
+    Patch(
+        ADD_LOSS,
+        Scope.BLOCK,
+        "autocast",
+        "In eager execution, a loss that a recomputed block adds is one of its outputs.",
+    ),
+    Patch(
+        " ".join([*TAPE_ENTRIES, EAGER_CALL]),
+        Scope.BLOCK,
+        "autocast",
+        "An eager block that opens a tape, or calls a function with state, is not recomputed.",
     ),
     Patch(
         "call quantized_call quantize",

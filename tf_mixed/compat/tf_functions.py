@@ -57,9 +57,11 @@ def _without_grappler() -> Any:
     return config
 
 
-def reroute(tensor: tf.Tensor, replacement: tf.Tensor) -> None:
-    """Has every op that reads `tensor` read `replacement`."""
-    for op in tensor.consumers():
+def reroute(
+    tensor: tf.Tensor, replacement: tf.Tensor, ops: Sequence[tf.Operation] | None = None
+) -> None:
+    """Has these ops, or all that read `tensor`, read `replacement`."""
+    for op in tensor.consumers() if ops is None else ops:
         for index in [i for i, given in enumerate(op.inputs) if given is tensor]:
             op._update_input(index, replacement)
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
 
 
@@ -31,6 +35,12 @@ def uses(graph: tf.Graph, variable: tf.Variable) -> bool:
 
 def is_stateful(op: tf.Operation) -> bool:
     return bool(op.op_def is None or op.op_def.is_stateful)
+
+
+def is_stateful_type(op_type: str) -> bool:
+    """In eager execution, the type of a function's call is that function's name."""
+    definition = op_def_registry.get(op_type)
+    return bool((definition or context.context().get_function_def(op_type).signature).is_stateful)
 
 
 def side_effects(graph: tf.Graph) -> list[tf.Operation]:
@@ -74,6 +84,36 @@ def copy_op(
         if not widened:
             handle_data_util.copy_handle_data(old, new)
     return copy
+
+
+def map_inputs_of_new_ops(
+    graph: tf.Graph, inputs_for: Callable[[str, list[tf.Tensor]], list[tf.Tensor]]
+) -> None:
+    """`inputs_for` gets each op's type and inputs, and may itself add ops."""
+    create = functools.partial(type(graph)._create_op_internal, graph)
+
+    def create_mapped(op_type: str, inputs: Any, *args: Any, **kwargs: Any) -> tf.Operation:
+        return create(op_type, inputs_for(op_type, list(inputs)), *args, **kwargs)
+
+    graph._create_op_internal = create_mapped
+
+
+def stop_mapping_inputs(graph: tf.Graph) -> None:
+    with contextlib.suppress(AttributeError):
+        del graph._create_op_internal
+
+
+def when_traced(graph: tf.Graph, finish: Callable[[], None]) -> None:
+    """Calls it once the function has returned, while its graph can still be changed."""
+    graph._add_scope_exit_callback(finish)
+
+
+def empty_op_after(earlier: Sequence[tf.Operation]) -> tf.Operation:
+    """Grappler leaves it in place."""
+    with earlier[0].graph.control_dependencies(earlier):
+        op = tf.no_op()
+    op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    return op
 
 
 def held_dtype(handle: tf.Tensor) -> tf.DType | None:

@@ -206,7 +206,4 @@ def _emit(
 
 def run_one_step_after(op: tf.Operation, earlier: Sequence[tf.Operation]) -> None:
     """Has `op` wait for an empty op that waits for others. Their graph must still be open."""
-    with op.graph.control_dependencies(earlier):
-        between = tf.no_op()
-    between._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))  # noqa: SLF001
-    op._add_control_input(between)  # noqa: SLF001
+    op._add_control_input(tf_graphs.empty_op_after(earlier))  # noqa: SLF001

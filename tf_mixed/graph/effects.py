@@ -39,6 +39,14 @@ def is_lasting(op: tf.Operation) -> bool:
     return is_collective(op) or not (op.type.startswith(_HARMLESS) or is_random(op))
 
 
+def cannot_be_repeated(op_type: str, inputs: Sequence[tf.Tensor]) -> bool:
+    """As `is_lasting`, for an op that has run eagerly. A random one would draw anew."""
+    if op_type.startswith("Horovod"):
+        return bool(inputs)
+    is_harmless = op_type.startswith((*_HARMLESS, "VarHandleOp"))
+    return not is_harmless and tf_graphs.is_stateful_type(op_type)
+
+
 def is_collective(op: tf.Operation) -> bool:
     """Horovod does not declare those stateful. Its other ops, which tell ranks, have no input."""
     return bool(op.type.startswith("Horovod") and op.inputs)

@@ -4,9 +4,11 @@ import keras
 import tensorflow as tf
 from keras import layers
 
+import tf_mixed
 import tf_mixed.horovod as hvd
 from tests.helpers import tools
 from tests.helpers.horovod.common import (
+    assert_identical,
     assert_like_one_process,
     data,
     fit,
@@ -38,6 +40,23 @@ def buckets_leave_one_after_another(folder):
     ops = step.get_concrete_function(data(0)).graph.get_operations()
     sums = [op for op in ops if "Allreduce" in op.type and "observation" not in op.name]
     assert list(map(programs_before, sums)) == [2, 1]  # the first layer's, and the last's
+
+
+@scenario
+def recomputed_blocks_in_buckets(folder):
+    def trained_with(recompute):
+        keras.utils.set_random_seed(0)
+        parts = ([layers.Dense(16), layers.Softmax(), layers.Dense(8)] for _ in range(3))
+        model = keras.Sequential(
+            [keras.Input((3,)), *map(keras.Sequential, parts), layers.Dense(1)]
+        )
+        start = tf_mixed.autocast(model, recompute=recompute).get_weights()
+        model.compile(hvd.DistributedOptimizer(sgd(), groups=3), "mse", jit_compile=True)
+        model.fit(*data(hvd.rank()), 2, shuffle=False, verbose=0)
+        assert_identical(model)
+        return [new - old for new, old in zip(model.get_weights(), start, strict=True)]
+
+    assert tools.worst_error(trained_with(True), trained_with(False)) < 0.01
 
 
 @scenario

@@ -272,6 +272,7 @@ class ScaleTracker:
         slots = {operand.slot for record in used for operand in record.pair}
         self._by_origin = {k: o for k, o in self._by_origin.items() if o.slot in slots}
         pairs = list(zip(gradients, variables, strict=True))
+        tf_graphs.stop_mapping_inputs(self.graph)  # the verdict needs no recomputed operands
         observation = records.observe(used, self._scales[1], pairs, self._count)
         cheaper = (reuse.bias_gradient(gradient, self.copy_of) for gradient in values)
         return list(map(with_values, gradients, cheaper)), observation.with_doubts(self._doubts)

@@ -22,6 +22,7 @@ from tf_mixed.graph import op_types, walk
 # The name of the op that multiplies a product's result by an inverse scale. Copies begin there.
 UNSCALED = "tf_mixed_unscaled"
 
+_ORIGINAL = "_tf_mixed_original"  # the attribute of a copy
 _RENAMING = frozenset({"Identity", "IdentityN", "PreventGradient", "Reshape", "StopGradient"})
 _FUSED = op_types.FUSIBLE | _RENAMING | {"Softmax", "Sum"}  # a sum only if it keeps the size
 # The bytes that a copy may read for each entry of the operand. A stored tensor costs 4 to read, and
@@ -75,6 +76,11 @@ def copy_for(reader: Reader, operand: tf.Tensor, number: int = 0) -> tf.Tensor:
     if not (is_fused and suits_device()):
         return operand
     return _Copier(reader + number * len(Reader), operand).copy(operand)
+
+
+def original_of(op: tf.Operation) -> tf.Operation:
+    """The op itself, unless `copy_for` has made it."""
+    return getattr(op.outputs[0], _ORIGINAL, op)
 
 
 def copy_for_branch(operand: tf.Tensor, outer: tf.Graph) -> tf.Tensor:
@@ -155,7 +161,9 @@ class _Copier:
         if op.type in ("IdentityN", "PreventGradient"):
             return inputs[0]
         with op.graph.name_scope(None):  # keep the op's own scope, which `is_self_scaled` reads
-            return tf_graphs.copy_op(op, inputs, op.control_inputs).outputs[0]
+            (copy,) = tf_graphs.copy_op(op, inputs, op.control_inputs).outputs
+        setattr(copy, _ORIGINAL, op)
+        return copy
 
 
 def _is_unscaled(tensor: tf.Tensor) -> bool:

@@ -14,6 +14,8 @@ from types import FrameType
 
 import tensorflow as tf
 
+from tf_mixed.compat import tf_tapes
+
 _LIBRARIES = ("tensorflow.", "keras.src.backend.", "keras.src.ops.")
 _NUMERICAL = (
     *(f"tensorflow.python.ops.{name}" for name in ("linalg", "image_ops", "signal")),
@@ -43,21 +45,11 @@ def requester(caller: FrameType) -> Requester:
 # What follows serves only the summary.
 
 
-def custom_gradient_id() -> int:
-    """Identifies the innermost `tf.custom_gradient` whose forward pass is running, if any."""
-    return id(_custom_gradient_frame())
-
-
-def has_custom_gradient(around_layer: int) -> bool:
-    """Whether an op's own gradient goes unused. `around_layer` is the id as its layer began."""
-    if (frame := _custom_gradient_frame()) is None:
-        return False
-    # `tf.recompute_grad` runs a layer again, and then does use the gradients of its ops.
-    return not (id(frame) == around_layer and frame.f_code.co_name.startswith("inner"))
-
-
-def _custom_gradient_frame() -> FrameType | None:
-    return next((frame for frame in _callers() if _module(frame) == _CUSTOM_GRADIENT), None)
+def has_custom_gradient() -> bool:
+    """Whether an op's own gradient goes unused, since a `tf.custom_gradient` is running."""
+    frames = (frame for frame in _callers() if _module(frame) == _CUSTOM_GRADIENT)
+    running = (x.f_locals["f"] for x in frames if x.f_code.co_name.endswith("_mode_decorator"))
+    return not all(map(tf_tapes.recomputed_by, running))  # that does use the gradients of its ops
 
 
 def place_in_loop() -> Hashable | None:

@@ -10,7 +10,6 @@ weight itself, and no copy outlives a product. The result stays in range in one 
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 import string
@@ -27,7 +26,6 @@ from tf_mixed.autocasting.fusion import clusters, duplication
 from tf_mixed.autocasting.products import calls, delayed_scales, operands, switches
 from tf_mixed.autocasting.products.switches import Precision, Switch
 from tf_mixed.autocasting.weights import storage
-from tf_mixed.compare import modes
 from tf_mixed.compat import tf_graphs, tf_tapes, tf_xla
 from tf_mixed.graph import axes as labelling
 from tf_mixed.graph import self_scaled
@@ -65,7 +63,7 @@ def multiply(
     data, weight = call.operands
     is_training = is_gradient or tf_tapes.is_recorded([data])
     with tf.name_scope(self_scaled.SELF_SCALED):
-        with tf_tapes.not_recorded(), _after(data):
+        with tf_tapes.not_recorded(), storage.converted_after(data):
             if is_gradient and weight.dtype != dtype:  # else XLA keeps the forward pass's copy
                 call = _with(call, data, tf_xla.optimization_barrier(weight))
             if isinstance(dtype, Switch):
@@ -105,14 +103,6 @@ def _switched(switch: Switch, call: Call, is_gradient: bool) -> tf.Tensor:
 def _run(call: Call, pair: Sequence[tf.Tensor]) -> tf.Tensor:
     """XLA would join the products that share their data, and copy their weights to do so."""
     return calls.run(call, pair if pair[0].dtype == tf.float32 else tf_xla.shared_barrier(pair))
-
-
-def _after(data: tf.Tensor) -> contextlib.AbstractContextManager[None]:
-    """A plain graph would convert all weights as it starts, and hold the copies."""
-    is_plain = modes.current().is_isolated or not (
-        tf.executing_eagerly() or clusters.will_be_fused()
-    )
-    return tf.control_dependencies([data]) if is_plain else contextlib.nullcontext()
 
 
 def _with(call: Call, data: tf.Tensor, weight: tf.Tensor) -> Call:

@@ -40,6 +40,8 @@ def install(
 
     # The other outputs of an `IdentityN` bypass it, or their gradients would reach the old result.
     def convert_annotated(given: Any) -> Any:
+        if gradients.is_identity(given.op):
+            return [given.inputs[1], *given.inputs[1:]]
         first = convert(given.op, functools.partial(_vectorize, given))
         return converters["IdentityN"](given) if first is None else [first, *given.inputs[1:]]
 

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from tf_mixed import scopes
+from tf_mixed.autocasting.weights import storage
 from tf_mixed.compat import patches, tf_xla
 
 _Context = Callable[[], contextlib.AbstractContextManager[None]]
@@ -37,7 +38,8 @@ def _with_context(original: Callable[..., Any]) -> Callable[..., Any]:
 
         @tf.autograph.experimental.do_not_convert
         def forward(*args: Any) -> Any:
-            result, backward = function(*args)
+            with storage.converted_after(args[0]):
+                result, backward = function(*args)
             context = choose()
 
             def gradient(upstream: Any) -> Any:
@@ -45,7 +47,7 @@ def _with_context(original: Callable[..., Any]) -> Callable[..., Any]:
                 if tf_xla.in_xla():  # else XLA keeps each kernel that was dequantized forward
                     upstream, *weights = tf_xla.shared_barrier([upstream, *args[1:]])
                     own = function(args[0], *weights)[1]
-                with context():
+                with context(), storage.converted_after(upstream):
                     return own(upstream)
 
             return result, gradient

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
-from tensorflow.python.eager import record
 
 from tf_mixed import floats, scopes, transactions
+from tf_mixed.autocasting.fusion import clusters
 from tf_mixed.compare import modes
 from tf_mixed.compat import keras_layers, patches, tf_graphs, tf_tapes, tf_traces
 from tf_mixed.graph import self_scaled
@@ -112,6 +112,13 @@ def narrow_form(tensor: tf.Tensor) -> tf.Tensor:
         return getattr(tensor, _NARROW).make()
 
 
+def converted_after(data: tf.Tensor) -> contextlib.AbstractContextManager[None]:
+    """A plain graph would convert all weights as it starts, and hold the copies."""
+    is_plain = modes.current().is_isolated or not clusters.will_be_fused()
+    is_graph = tf.is_symbolic_tensor(data)
+    return tf.control_dependencies([data]) if is_plain and is_graph else contextlib.nullcontext()
+
+
 def store(variable: keras.Variable) -> None:
     _install()
     _set_class(variable, StoredVariable)
@@ -145,7 +152,8 @@ def _set_class(variable: keras.Variable, kind: type) -> None:
 @contextlib.contextmanager
 def read_as_float32(layer: keras.Layer) -> Iterator[None]:
     """Goes around a layer's call. Under a gradient tape, training has begun."""
-    if _READS.get() is None and record.could_possibly_record() and not modes.is_dry_run():
+    is_training = tf_tapes.is_recording() or modes.current().is_training
+    if _READS.get() is None and is_training and not modes.is_dry_run():
         promote_trained(layer)
     with scopes.assigned(_READS, {}):
         yield
