@@ -74,6 +74,10 @@ METHODS ?= float32 stock per-layer autocast
 STORED ?= float16 autocast-float16 autocast-bfloat16 autocast-int8 autocast-int4
 PLAIN ?= residual transformer
 PREDICTED ?= residual transformer
+LONG ?= long 8B
+# Each export takes 10 GB of memory, and so a process of its own.
+EXPORT_8B := $(BIN)/python -m benchmarks.counts.long_texts build/counts/8B --size 8B --weights int4 \
+	--length 4096 --methods
 counts: .venv/demo .venv-cuda/installed
 	rm -rf build/counts
 	$(if $(COUNTED),$(BIN)/python -m benchmarks.counts.export build/counts --gpu --models $(COUNTED) \
@@ -81,7 +85,10 @@ counts: .venv/demo .venv-cuda/installed
 	$(if $(PLAIN),$(BIN)/python -m benchmarks.counts.plain_graphs build/counts --models $(PLAIN))
 	$(if $(PREDICTED),$(BIN)/python -m benchmarks.counts.export build/counts --gpu --predict \
 		--models $(PREDICTED) --methods float32 stock autocast autocast+measuring)
+	$(if $(filter long,$(LONG)),$(BIN)/python -m benchmarks.counts.long_texts build/counts/long)
 	.venv-cuda/bin/python -m benchmarks.counts build/counts/*
+	$(if $(filter 8B,$(LONG)),$(EXPORT_8B) autocast+recompute && $(EXPORT_8B) autocast+float32 \
+		&& .venv-cuda/bin/python -m benchmarks.counts build/counts/8B --cards T4)
 
 evidence: course
 	$(BIN)/python -m benchmarks.quality.evidence

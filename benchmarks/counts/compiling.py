@@ -100,9 +100,13 @@ def count(path: Path, card: str) -> limits.Count:
 def compare(folder: Path, card: str, pool: Executor) -> list[str]:
     """Prints a table, and returns the limits that were passed."""
     paths = {path.name.removesuffix(".json.gz"): path for path in sorted(folder.glob("*.json.gz"))}
-    if (baseline := next((name for name in ("stock", "float32") if name in paths), None)) is None:
+    if (
+        baseline := next(
+            (name for name in ("stock", "float32", *sorted(paths)[::-1]) if name in paths), None
+        )
+    ) is None:
         raise SystemExit(
-            f"{folder} has no stock.json.gz. Run `python -m benchmarks.counts.export` first."
+            f"{folder} has no program. Run `python -m benchmarks.counts.export` first."
         )
     counts = dict(zip(paths, pool.map(count, paths.values(), itertools.repeat(card)), strict=True))
     base = counts[baseline]

@@ -40,9 +40,11 @@ METHODS = (
     "autocast+measured",
     "autocast+anew",
 )
-# The first is a step that cannot be retaken. In the others, every product has kept failing.
+# A step that cannot be retaken, and a batch that no scale serves. In the other two, every product
+# has kept failing.
 _MEASURED = {
     "measuring": AS_IN_ANY_LOOP,
+    "float32": AS_IN_ANY_LOOP._replace(is_float32=True),
     "measured": Measured(AS_IN_ANY_LOOP.numbers),
     "anew": Measured(AS_IN_ANY_LOOP.numbers, AS_IN_ANY_LOOP.numbers),
 }
@@ -111,6 +113,15 @@ def program(
     }, values
 
 
+def without_values(model: keras.Model, batch: Any, form: str = "") -> dict[str, Any]:
+    """A step for a card that can be counted, but not replayed."""
+    take_step = step_of_fit(model, _MEASURED.get(form, Measured()))
+    model.optimizer.build(model.trainable_variables)
+    with workloads.traced_for(gpu=True):
+        step = tf.function(take_step, jit_compile=True, autograph=False)
+        return {"stablehlo": _stablehlo(step, batch)}
+
+
 def _captured(concrete: Any) -> list[Any]:
     variables = {id(variable.handle): variable for variable in concrete.variables}
     return [variables.get(id(tensor), tensor) for tensor in concrete.captured_inputs]
@@ -153,7 +164,7 @@ def _inference(function: Any, arguments: Any, gpu: bool) -> dict[str, Any]:
 def write(exported: dict[str, Any], folder: Path, method: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{method}.json.gz"
-    path.write_bytes(gzip.compress(json.dumps(exported).encode()))
+    path.write_bytes(gzip.compress(json.dumps(exported).encode(), 1))
     print(f"{path}: {path.stat().st_size / 1e6:.2f} MB", flush=True)
     keras.backend.clear_session()
 

@@ -24,6 +24,7 @@ class Limit(NamedTuple):
     kernels: float | None = None
     memory: float | None = None
     total: float | None = None
+    cards: tuple[str, ...] = ("H200", "V100", "T4")
 
 
 MORE_ON_OTHER_CARDS = 0.05  # bytes and kernels, over stock. Float32's are a limit on every card.
@@ -45,6 +46,10 @@ LIMITS = (
     Limit("generate", "autocast", "float32", 1.00, 1.10),
     Limit("lora", "autocast-float16", "float16", 1.20, total=1.10),
     Limit("generate", "autocast-float16", "float16", 1.20, total=1.10),
+    *(
+        Limit("long", method, "float16+remat", 1.00, 1.30, 1.00, cards=("V100", "T4"))
+        for method in ("autocast+recompute", "autocast+remat")
+    ),
     Limit("residual-plain-fit", "autocast", "float32", 1.00, 1.00),
     Limit("residual-plain-tape", "autocast", "float32", 1.00, 1.00),
     Limit("transformer-plain-fit", "autocast", "float32", 1.00, 1.00),
@@ -54,10 +59,19 @@ LIMITS = (
 )
 
 
+# Bytes of total memory, on the cards that have 16 GB.
+MOST_MEMORY = {("8B", "autocast+recompute"): 14e9, ("8B", "autocast+float32"): 14e9}
+
+
 def passed(model: str, card: str, counts: Mapping[str, Count]) -> list[str]:
-    found = []
+    found = [
+        f"{model}, {method}, {card}: {count.total / 1e9:.2f} GB, and the limit is {most / 1e9:.0f}."
+        for method, count in counts.items()
+        if card != "H200" and (most := MOST_MEMORY.get((model, method))) and count.total > most
+    ]
     for limit in LIMITS:
-        if limit.model != model or not {limit.method, limit.baseline} <= counts.keys():
+        is_counted = {limit.method, limit.baseline} <= counts.keys()
+        if not (limit.model == model and card in limit.cards and is_counted):
             continue
         if card != "H200" and limit.baseline == "stock" and limit.bytes:
             # Stock needs less memory on those cards, so there the limit is stock's own.
