@@ -1,13 +1,14 @@
 """Fine-tunes a pretrained language model on your texts with LoRA, on one GPU or many.
 
-The frozen weights stay in float16, so a large model fits a small card. Repeat the command to
-resume. This file stands alone, and the lines that use tf_mixed are marked "ours".
+The frozen weights stay in 16 bits or fewer, so a large model fits a small card. Repeat the command
+to resume. This file stands alone, and the lines that use tf_mixed are marked "ours".
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import re
 import sys
@@ -25,6 +26,10 @@ import tf_mixed
 # A launcher starts one process, a "rank", for each GPU, and puts their number in one of these.
 RANK_COUNTS = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 ADAPTERS = "adapters.lora.h5"
+QUANTIZED = {
+    "int8": keras.quantizers.Int8QuantizationConfig,
+    "int4": keras.quantizers.Int4QuantizationConfig,
+}
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -32,9 +37,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("texts", type=Path, nargs="+", help="UTF-8 files, with an empty line between two texts")
     add("--preset", default="hf://HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
-    add("--weights", choices=("float16", "float32", "int8"), default="float16")
+    add("--weights", choices=("float16", "float32", "int8", "int4"), default="float16")
+    add("--recompute", action="store_true", help="for long texts: less memory, and more time")
     add("--prompt", help="to go on from. The default is the start of the first text.")
-    add("--length", type=int, default=48, help="the most tokens of a text")
+    add("--length", type=int, default=1024, help="the most tokens of a text")
     add("--batch-size", type=int, default=4, help="of one rank")
     add("--epochs", type=int, default=1)
     add("--learning-rate", type=float, default=5e-4)
@@ -53,15 +59,14 @@ def read_texts(path: Path) -> list[str]:
     return [text.strip() for text in re.split(r"\n\s*\n", content) if text.strip()]
 
 
-def load(preset: str, weights: str, length: int) -> keras.Model:
+def load(preset: str, weights: str, recompute: bool) -> keras.Model:
     """The model with its preprocessor, so that it takes and returns strings."""
     dtype = "float32" if weights == "float32" else "float16"
     model = keras_hub.models.CausalLM.from_preset(preset, dtype=dtype)
-    model.preprocessor.sequence_length = length
-    model = tf_mixed.autocast(model)  # ours: float32's range, with the weights as they are stored
-    if weights == "int8":  # by default, Keras would also round each layer's inputs
+    tf_mixed.autocast(model, recompute=recompute)  # ours: float32's range, on the stored weights
+    if weights in QUANTIZED:  # by default, Keras would also round the inputs of an int8 layer
         dense = (keras.layers.Dense, keras.layers.EinsumDense)
-        config = keras.quantizers.Int8QuantizationConfig(activation_quantizer=None)
+        config = QUANTIZED[weights](activation_quantizer=None)
         model.quantize(config=config, filters=lambda layer: isinstance(layer, dense))
     return model
 
@@ -79,7 +84,7 @@ def shares(texts: list[str], rank: int, ranks: int, batch_size: int) -> tuple[An
 
 
 def claim(options: argparse.Namespace, texts: list[str], is_writer: bool) -> None:
-    """Refuses an `--output` that holds another run. Only `--epochs` and `--prompt` may change."""
+    """Refuses an `--output` that holds another run. The other options may change."""
     names = ("preset", "weights", "length", "batch_size", "learning_rate", "lora_rank")
     run = {"format": 1, "texts": zlib.crc32(json.dumps(texts).encode())}
     run |= {name: getattr(options, name) for name in names}
@@ -111,11 +116,14 @@ def main(arguments: list[str] | None = None) -> None:
     claim(options, texts, rank == 0)
 
     keras.utils.set_random_seed(rank)
-    model = load(options.preset, options.weights, options.length)
+    model = load(options.preset, options.weights, options.recompute)
     model.backbone.enable_lora(options.lora_rank)  # freezes all else
     if not model.trainable_weights:
         sys.exit("KerasHub finds no layer for LoRA. Give `enable_lora` its `target_layer_names`.")
     lengths = np.array([len(ids) for ids in model.preprocessor.tokenizer(texts)])
+    # Every text is padded to one length, with room for a first and a last token. Tensor cores
+    # want a multiple of 8.
+    model.preprocessor.sequence_length = min(options.length, 8 * math.ceil((lengths.max() + 2) / 8))
     say(f"{len(texts)} texts, of which {np.sum(lengths >= options.length)} are cut at --length.")
 
     optimizer = keras.optimizers.Adam(rate := options.learning_rate * ranks**0.5)
