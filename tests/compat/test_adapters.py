@@ -623,7 +623,7 @@ def test_a_product_knows_its_caller():
     seen = []
 
     def multiply(call, origin):
-        seen.append((origin, callers.has_custom_gradient(0), callers.place_in_loop()))
+        seen.append((origin, callers.has_custom_gradient(), callers.place_in_loop()))
         return calls.run(call)
 
     def seen_in(function):

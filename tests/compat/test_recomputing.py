@@ -5,6 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 from tests.helpers import tools
+from tf_mixed.autocasting.fusion import duplication
 from tf_mixed.compat import keras_layers, tf_graphs, tf_tapes
 
 X = tf.ones((2, 3))
@@ -35,11 +36,11 @@ def test_an_empty_op_outlasts_grappler():
 
 
 def test_an_eager_call_of_a_function_is_stateful_if_that_is():
-    found = []
-    for function in (lambda: tf.random.normal([]), lambda: X + 1):
-        traced = tf.function(function).get_concrete_function()
-        with tf_tapes.after_each_op(lambda name, *_: found.append(name)):
-            traced()
+    found, functions = [], (lambda: tf.random.normal([]), lambda: X + 1)
+    functions = [tf.function(function).get_concrete_function() for function in functions]
+    with tf_tapes.after_each_op(lambda name, *_: found.append(name)):
+        for function in functions:
+            function()
     assert list(map(tf_graphs.is_stateful_type, [*found, "MatMul"])) == [True, False, False]
 
 
@@ -96,3 +97,14 @@ def test_the_logits_are_those_that_a_cross_entropy_reads():
 
     check(X)
     tf.function(check, autograph=False)(X)
+
+
+def test_a_duplicate_knows_its_original():
+    @tf.function(jit_compile=True, autograph=False)
+    def function(x):
+        y = tf.nn.softmax(duplication.unscaled(tf.cast(x, tf.float16), tf.constant(2.0)))
+        copy = duplication.copy_for(duplication.Reader.PEAK, y)
+        assert copy is not y and duplication.original_of(copy.op) is y.op
+        assert duplication.original_of(y.op) is y.op
+
+    function.get_concrete_function(X)
