@@ -166,6 +166,7 @@ def test_a_sample_that_does_not_fit_changes_nothing(before):
     assert model.evaluate(X, X, verbose=0) == loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wrap", "xla"), [(lambda inner: inner, True), (tools.Adaptive, False)])
 def test_nothing_stays_of_a_model_that_is_dropped(wrap, xla):
     def trained():

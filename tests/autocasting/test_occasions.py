@@ -47,6 +47,7 @@ def test_a_short_last_batch_runs_as_the_full_ones(
     assert count_of(model) == f"{2 * is_narrow} of 2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
 @pytest.mark.parametrize(("batch_size", "count"), [(16, 0), (64, 2)])
 @pytest.mark.parametrize("method", ["fit", "evaluate"])
@@ -58,6 +59,7 @@ def test_so_does_one_in_training_or_evaluation(method, batch_size, count, steps_
     assert count_of(model) == f"{count} of 2"
 
 
+@pytest.mark.slow
 def test_the_summary_follows_calls_that_are_not_traced_again():
     model, x = compiled(True), models.normal(260, 32)
     for batch_size, count in [(128, 2), (32, 0)] * 2:

@@ -52,6 +52,7 @@ def test_it_reaches_a_model_that_has_run_and_one_that_holds_it():
     assert outer.evaluate(X, Y, verbose=0) == exact
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrap", "eager"), [(bare, False), (tools.Adaptive, False), (tools.Dynamic, True)]
 )
@@ -66,6 +67,7 @@ def test_a_gan_that_never_scales_its_loss(wrap, eager):
     assert 1e-6 < tools.worst_error(gradients(tf_mixed.autocast(model, X), wrap), exact) < 0.01
 
 
+@pytest.mark.slow
 def test_mirrored_strategy(mirrored):
     exact = tools.fitted_gradients(models.mlp, steps=1)
     with mirrored.scope():

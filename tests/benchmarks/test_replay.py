@@ -12,6 +12,7 @@ from tests.helpers import tools
 from tf_mixed.compare import modes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     ["stock", "per-layer", "dynamic+loop", pytest.param("autocast", marks=pytest.mark.slow)],

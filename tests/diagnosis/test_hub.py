@@ -54,6 +54,7 @@ def test_texts_as_a_sample(sample):
     assert "6 of 6 products run in float16" in tf_mixed.autocast_summary(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["int8", "float16"])
 def test_diagnose_judges_small_weights_under_autocast(weights):
     model = hub.Task(

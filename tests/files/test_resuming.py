@@ -122,6 +122,7 @@ def test_a_custom_loop_with_our_optimizer_keeps_its_adapters(tmp_path):
     assert_alike(other, model)
 
 
+@pytest.mark.slow
 def test_each_plain_optimizer_of_a_custom_step_goes_on(tmp_path):
     class InTurns(keras.Model):
         def __init__(self):
@@ -184,6 +185,7 @@ def test_float32_weights_fill_frozen_layers_in_16_bits(tmp_path):
     assert model.layers[0].kernel.dtype == "float16"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["step", "xla", "callback", "set_weights"])
 def test_a_frozen_teacher_follows_as_in_float32(way, tmp_path):
     class Pair(keras.Model):

@@ -37,6 +37,7 @@ def test_wide_range_gradients_match_float32_where_stock_fails(name, modes):
 LARGE = ["unet", "resnet", "transformer", "lstm"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [*(n for n in (*models.ORDINARY, *models.STRUCTURES) if n not in LARGE), *marks.full(LARGE)],

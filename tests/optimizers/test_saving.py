@@ -233,6 +233,7 @@ def scheduler(function):
     return lambda _: [keras.callbacks.LearningRateScheduler(function)]
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("pending")
 @pytest.mark.parametrize(
     ("change", "form"),

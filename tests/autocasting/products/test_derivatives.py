@@ -32,6 +32,7 @@ class RowByRow(layers.Layer):
         return ops.vectorized_map(lambda row: ops.matmul(row, self.kernel), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_a_layer_that_maps_over_its_rows_learns(mode):
     def last_loss(convert):
@@ -72,6 +73,7 @@ def grouped():
     return chain(models.normal(2, 4, 4, 4), layers.Conv2D(4, 3, groups=2, activation="tanh"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("builder", "mode"),
     [(recurrent, "eager"), (recurrent, "graph"), *((grouped, mode) for mode in MODES)],

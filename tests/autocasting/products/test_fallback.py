@@ -86,6 +86,7 @@ def test_the_fourth_batch_is_the_first_with_padding(name, xla):
     assert "rounding does harm" not in tf_mixed.autocast_summary(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mode"),
     [

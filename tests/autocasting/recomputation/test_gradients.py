@@ -151,6 +151,7 @@ def test_eager_code_that_does_not_repeat_is_an_error():
         outcome(model, "eager")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("how", ["penalty", "function", "cond", "twice", "forward", "vectorized"])
 def test_derivatives_of_other_kinds(how, mode):

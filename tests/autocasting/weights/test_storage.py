@@ -81,6 +81,7 @@ def test_outputs_and_gradients_are_those_of_float32(dtype, mode, lora_first):
     assert dtypes(model.trainable_weights) == {"float32"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", *marks.full(["bfloat16"])])
 def test_fit_delays_the_scales(dtype):
     model, exact = pair(dtype)
@@ -90,6 +91,7 @@ def test_fit_delays_the_scales(dtype):
     assert (divisors[0, :8] != divisors[0, -1]).any() and not divisors[-1].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1e4, *marks.full([1e-6])])
 def test_fit_with_weights_at_the_ends_of_the_range(size):
     exact = twin(model := head_on_frozen(size=size))
@@ -168,6 +170,7 @@ def test_what_trains_becomes_float32_and_older_traces_see_it(start):
     tools.assert_close(predict(ROWS) - before, 9, atol=0.1)
 
 
+@pytest.mark.slow
 def test_under_a_strategy(mirrored):
     with mirrored.scope():
         model = tf_mixed.autocast(head_on_frozen(frozen=False))
@@ -200,6 +203,7 @@ def test_the_casts_and_inputs_of_a_functional_model_are_widened():
         assert tools.worst_error([each(ROWS * 1e6)], [exact(ROWS * 1e6)]) < 0.002
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("derivative", ["second", "forward", "jacobian"])
 def test_other_derivatives(derivative):
     exact, x = twin(model := head_on_frozen()), tf.constant(ROWS)
