@@ -50,11 +50,11 @@ class _WrappedMethod:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Do not add `do_not_convert`: AutoGraph reaches the method through these functions.
         mark = vars(self.layer)[_MARK]
+        if "recompute" not in choices_of(self.layer):
+            return handling.after_call(self._call(mark, args, kwargs))
         call = functools.partial(self._call, mark, args, kwargs)
-        if "recompute" in choices_of(self.layer):
-            name = f"The layer {self.layer.name!r}"
-            return handling.after_call(calling.recomputed(call, (args, kwargs), name))
-        return handling.after_call(call())
+        name = f"The layer {self.layer.name!r}"
+        return handling.after_call(calling.recomputed(call, (args, kwargs), name))
 
     def _call(self, mark: _Mark, args: Any, kwargs: dict[str, Any]) -> Any:
         with handling.around_call(self.layer, mark.setting, mark.log, args, kwargs):

@@ -102,7 +102,7 @@ class _Block:
             return _Pass(self._function(), losses)
 
     def record(self, first: _Pass, places: Sequence[int], sources: Sequence[tf.Tensor]) -> None:
-        outputs, state = [first.tensors()[place] for place in places], self.state
+        outputs, state = list(map(first.tensors().__getitem__, places)), self.state
         expected, reached = list(map(_sample, outputs)), set[int]()
 
         def reach(number: int, upstream: tf.Tensor) -> list[tf.Tensor]:
