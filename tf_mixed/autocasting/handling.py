@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, final
 
@@ -78,6 +77,8 @@ def around_call(
     kwargs: dict[str, Any],
 ) -> Iterator[None]:
     """Goes around a call of the layer with these arguments."""
+    if tf_tapes.is_recording() or modes.current().is_training:
+        quantized.stop_rounding_inputs(layer)
     if modes.current().is_suspended:
         with (
             storage.read_as_float32(layer),
@@ -87,9 +88,6 @@ def around_call(
         ):
             yield
         return
-    is_lossy = kwargs.get("reverse") and keras_layers.rounds_inputs_of_logits(layer)
-    if is_lossy and not modes.is_dry_run() and tf_tapes.is_recorded(args):
-        warnings.warn(quantized.lost_gradient_message(layer), stacklevel=2)
     tf_traces.depend_on([setting.version])
     own, is_quantized = _LayerCall(layer, setting, log), keras_layers.is_quantized(layer)
     with (

@@ -19,7 +19,9 @@ def quantized(mode, dtype="float32", quantize=True):
     stack = [layers.Dense(n, "tanh", name=name, dtype=dtype) for n, name in ((16, "c"), (4, "d"))]
     model = keras.Sequential([keras.Input((16,)), *stack])
     if quantize:
-        stack[1].quantize(mode)
+        # An older Keras would round the inputs of an int4 layer too.
+        weights_only = keras.quantizers.Int4QuantizationConfig(activation_quantizer=None)
+        stack[1].quantize(mode, config=weights_only if mode == "int4" else None)
     return model
 
 
@@ -46,6 +48,7 @@ def test_keep_float32(mode):
     tools.assert_same(gradients(tf_mixed.autocast(model, keep_float32=["c", "d"])), exact)
 
 
+@pytest.mark.newest  # under `mixed_float16`, an older Keras fails in such a layer's gradient
 def test_to_mixed_converts_an_int4_layer_unless_it_is_kept():
     model = keras.Sequential([quantized("int4"), layers.Dense(1)])
     for kept, dtype in (([], "float16"), (["d"], "float32")):
@@ -66,7 +69,9 @@ def test_16_bit_weights_can_be_quantized(first):
     assert tools.worst_error(gradients(model), gradients(exact)) < 0.03
 
 
-@pytest.mark.parametrize("mode", marks.full(["int8", "int4"]))
+@pytest.mark.parametrize(
+    "mode", [pytest.param("int4", marks=pytest.mark.slow), *marks.full(["int8"])]
+)
 def test_fit_with_adapters(mode):
     def build():
         keras.utils.set_random_seed(0)
@@ -82,11 +87,16 @@ def test_fit_with_adapters(mode):
     assert tools.worst_error(found, exact) < 0.02
 
 
-def test_an_embedding_that_passes_no_gradient_is_named():
-    model = hub.task()
-    exact = test_storage.answers(model)[1]
-    model.backbone.embedding.quantize("int8")
-    assert tools.worst_error(test_storage.answers(model)[1:2], [exact]) > 0.5
-    tf_mixed.autocast(model, hub.TEXTS)(test_storage.X)
-    with pytest.warns(UserWarning, match="embedding 'embedding' is quantized"):
-        test_storage.answers(model)
+def test_a_quantized_embedding_passes_its_gradient_on():
+    def task(activation_quantizer):
+        keras.utils.set_random_seed(0)
+        model = hub.task()
+        config = keras.quantizers.Int8QuantizationConfig(activation_quantizer=activation_quantizer)
+        model.backbone.embedding.quantize(config=config)
+        return model
+
+    exact = test_storage.answers(task(None))[1:]
+    model = task("default")
+    tf_mixed.diagnose(model, hub.TEXTS)
+    assert tools.worst_error(test_storage.answers(model)[1:], exact) > 0.5  # as Keras has it
+    assert tools.worst_error(test_storage.answers(tf_mixed.autocast(model))[1:], exact) < 0.01

@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_mixed import scopes
+from tf_mixed import scopes, transactions
 from tf_mixed.autocasting.weights import storage
-from tf_mixed.compat import patches, tf_xla
+from tf_mixed.compat import keras_layers, patches, tf_xla
 
 _Context = Callable[[], contextlib.AbstractContextManager[None]]
 _GRADIENT_CONTEXT = contextvars.ContextVar[Callable[[], _Context] | None]("context", default=None)
@@ -57,10 +57,11 @@ def _with_context(original: Callable[..., Any]) -> Callable[..., Any]:
     return custom_gradient
 
 
-def lost_gradient_message(layer: keras.Layer) -> str:
-    return (
-        f"The embedding {layer.name!r} is quantized, and rounds the inputs of its logits. "
-        "Keras gives that rounding no gradient, so all the layers before it would learn from a "
-        "wrong one, with `autocast` or without. Leave it out: "
-        f"`model.quantize(mode, filters=lambda layer: layer.name != {layer.name!r})`."
-    )
+def stop_rounding_inputs(layer: keras.Layer) -> None:
+    """An embedding that computes logits rounds its inputs, and Keras gives that no gradient."""
+    if keras_layers.rounds_inputs_of_logits(layer):
+        transactions.assign(vars(layer), "inputs_quantizer", _unrounded)
+
+
+def _unrounded(inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return inputs, tf.ones((1,), inputs.dtype)
