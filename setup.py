@@ -30,8 +30,8 @@ setup(
         "demo": DEMO,
         "course": COURSE,
         "docs": DOCS,
-        # cuDNN 9.11 dropped the V100 and all older cards.
-        "v100": ["tensorflow[and-cuda]", "nvidia-cudnn-cu12<9.11"],
+        # cuDNN 9.11 dropped the V100 and all older cards. Pip 24 would read "v100" as a version.
+        "volta": ["tensorflow[and-cuda]", "nvidia-cudnn-cu12<9.11"],
         "bench": ["jax>=0.10", "torch==2.13.0"],
         "test": [
             *COURSE,

@@ -73,10 +73,11 @@ def test_cudnn_s_op_runs_once_and_the_warning_says_what_is_true(recurrent, monke
 
     model, x, y, settings = tools.build(lambda: models.classifier(models.normal(4, 3, 2), body))
     model.compile(tools.Adaptive(keras.optimizers.SGD()), **settings, jit_compile=False)
-    monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+    tools.pretend_a_gpu_for_cudnn(monkeypatch)
     with pytest.warns(UserWarning, match="cuDNN's recurrent op.*use_cudnn=False"):
         step = tf.function(model.train_step, autograph=False).get_concrete_function((x, y))
     ops = step.graph.get_operations()
     assert [op.type for op in ops].count("CudnnRNNBackpropV3") == 1
     copied = [op.name for op in ops if op.name.endswith("_scaled") and "MatMul" in op.type]
-    assert [name.split("/")[3] for name in copied] == ["head", "before"]  # their kernels' gradients
+    owners = [name.split("/")[3].removesuffix("_1") for name in copied]
+    assert owners == ["head", "before"]  # their kernels' gradients

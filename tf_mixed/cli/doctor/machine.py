@@ -61,7 +61,7 @@ def check_cudnn(card: dict[str, Any], cudnn: tuple[int, int] | None) -> None:
         raise UserError(
             f"cuDNN {cudnn[0]}.{cudnn[1]} does not support this {card.get('device_name', 'GPU')}, "
             "so convolutions would fail: cuDNN 9.11 dropped the V100 and all older cards. Run "
-            "`pip install 'nvidia-cudnn-cu12<9.11'`, as tf-mixed's extra `v100` does, or load a "
+            "`pip install 'nvidia-cudnn-cu12<9.11'`, as tf-mixed's extra `volta` does, or load a "
             "module of cuDNN 9.10."
         )
 
