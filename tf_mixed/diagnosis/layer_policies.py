@@ -63,7 +63,7 @@ def of_to_mixed(
     # Keras cannot add the float16 loss of such a regularizer to the others.
     kept |= {x for x in layers if x.activity_regularizer and not only_holds_layers(x, model)}
     narrow = [layer for layer in layers if not probe.is_container(layer)]
-    return without(dict.fromkeys(narrow, policy), [owner[layer] for layer in kept])
+    return without(dict.fromkeys(narrow, policy), [owner.get(layer, layer) for layer in kept])
 
 
 def without(half: Policies, kept: Iterable[keras.Layer]) -> dict[keras.Layer, str]:
