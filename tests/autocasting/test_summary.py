@@ -10,7 +10,6 @@ import keras
 import pytest
 import tensorflow as tf
 from keras import layers
-from keras.src.backend.tensorflow import rnn
 
 import tf_mixed
 from benchmarks.zoo import models
@@ -162,7 +161,7 @@ def test_it_says_what_the_backward_pass_does(builder, xla, backward, types):
 def test_cudnn_s_fused_op(recurrent, monkeypatch):
     """Keras takes that path where it sees a GPU, and a graph can be traced without one."""
     model, x = chain(models.normal(4, 3, 8), recurrent(8, name="fused"))
-    monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
+    tools.pretend_a_gpu_for_cudnn(monkeypatch)
     in_graph = products_in(tf_mixed.autocast(model), x)
     fused, head = rows_of(model)
     assert in_graph == {(fused.op, "float32"): 1, (head.op, "float16"): 1}

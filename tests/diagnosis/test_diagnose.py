@@ -98,7 +98,7 @@ def test_a_gradient_that_is_not_linear_and_ops_that_fall_back_are_named():
 
     not_linear, fall_back = diagnosed(lambda: models.classifier(X, body)).warnings
     assert "between layer 'dense_0' and the output of 'clip' is not linear" in not_linear
-    assert "fall back to the outer scale" in fall_back and "Minimum" in fall_back
+    assert "get no per-layer scale" in fall_back and "Minimum" in fall_back
 
 
 def test_bad_data_is_not_blamed_on_float16_and_a_guessed_loss_is_said():

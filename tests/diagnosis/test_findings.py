@@ -31,8 +31,16 @@ def mixed_answers(model, x):
 
 @pytest.mark.parametrize(
     "builder",
-    marks.every_other(
-        b for b in cases.FAULTS if b not in (cases.instance_norm, cases.rotary_by_einsum)
+    marks.others_full(
+        # The commonest fault, and those that leave no NaN to warn of them.
+        [
+            cases.added_mask,
+            cases.root_mean_square,
+            cases.rotary,
+            cases.float_ids,
+            cases.small_activations,
+        ],
+        (b for b in cases.FAULTS if b not in (cases.instance_norm, cases.rotary_by_einsum)),
     ),
 )
 def test_the_op_is_named_and_both_ways_to_convert_cure_it(builder):

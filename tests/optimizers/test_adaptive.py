@@ -98,7 +98,7 @@ def test_a_layer_without_a_scale_of_its_own_reports_the_outer_one(is_eager):
     optimizer, x = Adaptive(keras.optimizers.SGD(), 64.0, 2), np.ones((4, 2))
     model.compile(optimizer, "mse", run_eagerly=is_eager)
     for factor, outer in ((1, 64), (np.nan, 32), (1, 32), (1, 64)):
-        with tools.ignoring("eager execution"):
+        with tools.ignoring("runs eagerly"):
             model.train_on_batch(x, x[:, :1] * factor)
         *_, of_body, of_head = optimizer.layer_scales.values()
         assert of_head == optimizer.dynamic_scale.numpy() == outer
@@ -113,7 +113,7 @@ def huge_loss(recurrent):
     return keras.Model(inputs, outputs), x, 5e5 * x.sum((1, 2)), {"loss": "mse"}
 
 
-@pytest.mark.parametrize("recurrent", marks.every_other([False, True]))
+@pytest.mark.parametrize("recurrent", [False, *marks.full([True])])
 @pytest.mark.slow
 def test_few_steps_are_skipped_when_the_loss_starts_near_1e13(recurrent):
     def skipped(wrapper):
@@ -187,7 +187,7 @@ def test_an_overflow_that_flows_on_lowers_no_layer_below_it():
 
 
 def test_eager_execution_uses_the_outer_scale_and_warns_once():
-    with pytest.warns(UserWarning, match="eager execution has no graph") as caught:
+    with pytest.warns(UserWarning, match="the step runs eagerly") as caught:
         ours = fitted_gradients(models.mlp, Adaptive, run_eagerly=True)
     assert len([w for w in caught if "eager" in str(w.message)]) == 1
     tools.assert_same(ours, fitted_gradients(models.mlp, Stock, run_eagerly=True))

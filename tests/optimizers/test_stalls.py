@@ -34,17 +34,18 @@ def fit(wrap, loss, **how):
 def test_masked_targets_with_a_finite_loss(wrap, size, skips):
     with pytest.warns(UserWarning, match=f"{skips} steps.*NaN before the arithmetic") as said:
         assert np.isfinite(fit(wrap, masked_after, batch_size=size, epochs=3)).all()
-    assert len(said) == 1 and ("settling" in str(said[0].message)) == (skips == 3)
+    (text,) = tools.user_warnings(said)
+    assert ("settles" in text) == (skips == 3)
 
 
 def test_the_advice_holds_and_is_given_only_for_a_finite_loss():
     first, *_, last = fit(tools.Dynamic, masked_before, epochs=3)
     assert last < first
-    with pytest.warns(UserWarning, match="1 step was.*settling. The callback"):
+    with pytest.warns(UserWarning, match="1 step was.*settles. The callback"):
         fit(tools.Dynamic, "mse")
 
 
 def test_the_guard_gives_that_advice_too():
     with pytest.warns(UserWarning, match="targets hold NaN.*NaN before the arithmetic") as said:
         fit(tools.Dynamic, masked_after, batch_size=1, callbacks=[tf_mixed.OverflowGuard()])
-    assert len(said) == 1
+    assert len(tools.user_warnings(said)) == 1

@@ -201,7 +201,4 @@ def _of_small(products: Sequence[Decision], marks: Marks) -> str:
     if "" in reasons:
         return text
     xla = "`jit_compile=True`, " * (payoff.WITHOUT_XLA in reasons)
-    return (
-        f"{text} What would change that: {xla}larger batches or wider layers. "
-        '`products="all"` forces float16.'
-    )
+    return f'{text} Try {xla}larger batches or wider layers. `products="all"` forces float16.'

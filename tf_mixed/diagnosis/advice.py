@@ -10,7 +10,7 @@ import keras
 from tf_mixed.autocasting import marking
 from tf_mixed.autocasting.check import messages
 from tf_mixed.autocasting.check.search import Fault
-from tf_mixed.autocasting.weights import quantized, storage, widening
+from tf_mixed.autocasting.weights import storage, widening
 from tf_mixed.compare import layer_names
 from tf_mixed.compat import keras_layers, keras_models, keras_optimizers
 from tf_mixed.diagnosis.findings import Finding
@@ -84,7 +84,7 @@ def _about_rounding(model: keras.Model, rounding: Sequence[Fault]) -> list[str]:
     sentences = [messages.cause(model, fault) for fault in rounding]
     if any(fault.products for fault in rounding):
         sentences.append(
-            "Under `autocast`, Keras's methods move those products to float32 by themselves. For "
+            "Under `autocast`, `fit`, `evaluate` and `predict` move those products to float32. For "
             "direct calls, give this data to `autocast` as its `sample`."
         )
     return [*sentences, *[text for o in rounding if (text := messages.about_tf32(o))][:1]]
@@ -95,7 +95,7 @@ def why_only_autocast(model: keras.Model) -> str:
     if marking.is_on(model):
         return ""
     if widening.narrow_layers(model) or storage.stored_weights(model):
-        return "The weights have 16 bits, and under Keras's own policy so has every sum and update."
+        return "The weights have 16 bits, so Keras alone would also sum and update in 16 bits."
     has_int8 = any(layer.quantization_mode == "int8" for layer in keras_layers.all_layers(model))
     return "Keras cannot run int8 layers under `mixed_float16`." if has_int8 else ""
 
@@ -114,10 +114,10 @@ def _about_autocast(
     if error <= _TOLERATED_ERROR:
         return f"{text} Its gradients are within {error:.1%} of float32's."
     if error == math.inf:
-        return f"{text} Yet the gradient of '{path}' is not finite: look there for a root at zero."
+        return f"{text} The gradient of '{path}' is not finite. Look there for `sqrt` of zero."
     return (
-        f"{text} The gradient of '{path}' is off by {error:.0%}, but no product is to blame: the "
-        "model is that sensitive in any 16-bit format, or that gradient is nearly zero."
+        f"{text} The gradient of '{path}' is off by {error:.0%}, but no single product causes "
+        "that. The model is as sensitive in any 16-bit format, or that gradient is nearly zero."
     )
 
 
@@ -192,8 +192,6 @@ def warnings_for(
             f"The gradients of {count} trainable 16-bit weights were left out, since they need a "
             "float32 copy of the model. Freeze them, or enable LoRA, as you will for training."
         )
-    rounding = filter(keras_layers.rounds_inputs_of_logits, measured.reference)
-    found += map(quantized.lost_gradient_message, rounding)
     if measured.distorted is not None:
         order = [*(layer for layer in measured.reference if layer is not model), None]
         following = (
@@ -210,8 +208,8 @@ def warnings_for(
         found.append("The model draws random numbers, so the errors may include that noise.")
     if measured.fallback_ops:
         found.append(
-            f"These ops fall back to the outer scale, since they are not known to be linear: "
-            f"{_some(measured.fallback_ops)}. Their results are right, but may underflow."
+            f"These ops get no per-layer scale: {_some(measured.fallback_ops)}. Their gradients "
+            "are as under stock Keras, and may underflow."
         )
     return found + _about_epsilon(model, measured, paths)
 

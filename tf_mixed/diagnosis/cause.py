@@ -84,7 +84,7 @@ def _in_model(model: keras.Model, batch: Batch, scale: float) -> str | None:
     return (
         f"The cause is an overflow in the backward pass, {where} layer '{paths[first.layer]}', at "
         f"a loss scale of 2**{math.log2(scale):.0f}. A dynamic scale comes down by itself; lower "
-        "a fixed one. If no scale helps, look there for an infinite slope, as of a root at zero."
+        "a fixed one. If no scale helps, look there for an infinite slope, as in `sqrt` of zero."
     )
 
 

@@ -90,8 +90,8 @@ def _report(model: keras.Model, data: list[Batch], loss: Any, reason: str) -> Re
     warnings = advice.warnings_for(model, measured, paths)
     if effect and half:
         warnings.append(
-            f"No layer was tried in float32. That runs the model eagerly, and its op {effect} "
-            "would have a lasting effect each time."
+            f"The report cannot say which layers need float32, since each trial would repeat the "
+            f"side effect of the op {effect}. Diagnose a part of the model without that op."
         )
     if guess:
         warnings.append(f"The model has no loss, so {guess} was used. Compile it, or pass `loss`.")

@@ -53,9 +53,9 @@ class _Reviver(hooks.OneRunCallback):
             factor.assign(keras.initializers.HeUniform()(factor.shape))
         if dead:
             warnings.warn(
-                f"Keras has merged {len(dead)} LoRA adapters into the weights, so they start anew "
-                "from there. To go on exactly, save and load after `autocast`, or after making "
-                "tf_mixed's optimizer.",
+                f"Keras has merged {len(dead)} LoRA adapters into the weights, so new ones start "
+                "from there. To resume exactly, call `autocast` or create tf_mixed's optimizer "
+                "before you save and load.",
                 stacklevel=2,
             )
 

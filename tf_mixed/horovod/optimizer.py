@@ -55,9 +55,9 @@ def DistributedOptimizer(
     wrapper.name = name or wrapper.name
     if passes > 1 and has_schedule(wrapper):
         warnings.warn(
-            f"The learning rate's schedule moves on once in {passes} batches, with each update. "
-            "Horovod's own optimizer moves it with each batch. If the schedule was written for "
-            f"that, divide its numbers of steps by {passes}.",
+            f"The learning rate schedule advances once per update, so once in {passes} batches. "
+            "Under Horovod's own optimizer it advances with each batch. If the schedule was "
+            f"written for that, divide its numbers of steps by {passes}.",
             stacklevel=2,
         )
     join(wrapper, HorovodGroup(exchange, passes, average_aggregated_gradients))

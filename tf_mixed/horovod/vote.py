@@ -116,7 +116,7 @@ class Voter(Client):
         )
         if ready and (done := [rank for rank in votes if votes[rank][0] == _LEAVE_FIT]):
             warnings.warn(
-                f"No epoch is left for ranks {done}, so none trains. {advice}", stacklevel=2
+                f"Ranks {done} have no epoch left, so no rank trains. {advice}", stacklevel=2
             )
         elif len(set(ready.values())) > 1:
             if next(iter(ready.values())) < max(ready.values()):

@@ -64,10 +64,10 @@ class _StallWatcher(hooks.OneRunCallback):
         is_finite = self._loss is not None and np.isfinite(self._loss).all()
         advice = f"The loss is finite. If the data holds NaN: {MASKED_NAN} " * bool(is_finite)
         if self._skips < _FEWEST_SKIPS and self._demand.is_needed:
-            advice = f"So few may only be a loss scale that is still settling. {advice}"
+            advice = f"A few skips are normal while the loss scale settles. {advice}"
         steps = "1 step was" if self._skips == 1 else f"{self._skips} steps were"
         warnings.warn(
-            f"A whole epoch had no update: {steps} skipped, for gradients that were not finite. "
+            f"A whole epoch had no update: {steps} skipped for NaN or infinite gradients. "
             f"{advice}The callback `tf_mixed.OverflowGuard()` names the cause.",
             stacklevel=2,
         )

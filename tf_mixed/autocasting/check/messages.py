@@ -23,7 +23,7 @@ def of_faults(model: keras.Layer, faults: Sequence[Fault]) -> str:
         if count := len(fault.products):
             subject = "That product runs" if count == 1 else f"Those {count} products run"
             sentences.append(
-                f"{subject} in float32 from now on, which leaves {fault.remaining:.2%}."
+                f"{subject} in float32 from now on, and the error is then {fault.remaining:.2%}."
             )
     sentences.append(next(filter(None, map(about_tf32, faults)), ""))
     return " ".join(sentences).strip() if faults else ""
@@ -32,8 +32,8 @@ def of_faults(model: keras.Layer, faults: Sequence[Fault]) -> str:
 def of_failure(reason: str) -> str:
     return (
         f"`autocast` could not compare the model with float32 ({reason}), so the model runs in "
-        "float32 from now on. The check runs it as a graph, several times. To have float16 without "
-        "the check, pass `check=False`."
+        "float32 from now on. The comparison needs a model that runs in a `tf.function` and gives "
+        "the same results twice. To use float16 without it, pass `check=False`."
     )
 
 

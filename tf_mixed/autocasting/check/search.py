@@ -212,7 +212,7 @@ class Comparison:
                 found += products[start:end]
                 continue
             for half in itertools.pairwise((start, (start + end) // 2, end)):
-                progress.stage(f"{len(found)} products found to blame, in {self._runs} runs")
+                progress.stage(f"{len(found)} products need float32, after {self._runs} runs")
                 errors = self._errors(self._run(products[slice(*half)], symptom.shares))
                 heapq.heappush(groups, (-max(errors[name] for name in symptom.errors), *half))
         return found

@@ -29,7 +29,9 @@ def attempt(name: str, check: Callable[[], str]) -> Check:
     """A check returns what it found, or raises a `UserError` that names the fix."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "One scale serves")  # at cuDNN's recurrent ops
+            warnings.filterwarnings(
+                "ignore", "There are no per-layer scales"
+            )  # at cuDNN's recurrent ops
             return Check(name, True, check())
     except UserError as error:
         return Check(name, False, str(error))

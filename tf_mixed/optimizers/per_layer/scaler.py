@@ -206,7 +206,7 @@ class PerLayerScaler(Scaler):
         graphs = (tensor.graph for tensor in tensors if tf.is_symbolic_tensor(tensor))
         graph = next((graph for graph in graphs if seeds.seeds_in(graph)), None)
         if tf.executing_eagerly():
-            why = "eager execution has no graph. Use `tf.function`, or `run_eagerly=False`"
+            why = "the step runs eagerly. Use `tf.function`, or `run_eagerly=False`"
         elif graph is None:
             why = (
                 "the gradients were computed in another function. Call `scale_loss`, "
@@ -217,7 +217,7 @@ class PerLayerScaler(Scaler):
         else:
             return graph
         if self.has_scaled_a_loss and tensors:
-            self.warn_once(f"One scale serves all layers, because {why}.")
+            self.warn_once(f"There are no per-layer scales, only one loss scale, because {why}.")
         return None
 
     def _warn_of_side_effects(self, found: trace.Trace) -> None:
@@ -227,14 +227,13 @@ class PerLayerScaler(Scaler):
         if op.type.startswith("CudnnRNN"):
             # It overwrites what the forward pass saved, and TensorFlow never drops the original.
             self.warn_once(
-                f"One scale serves the backward pass from the loss through '{op.name}', as under "
-                "stock Keras, because cuDNN's recurrent op cannot be run a second time. Layers "
-                "before it keep scales of their own. For a scale per time step, at a cost in "
-                "speed, pass `use_cudnn=False` to the LSTM or GRU."
+                f"There are no per-layer scales from the loss back to '{op.name}', which is "
+                "cuDNN's recurrent op. Those gradients are as under stock Keras. For a scale per "
+                "time step, at a cost in speed, pass `use_cudnn=False` to the LSTM or GRU."
             )
         else:
             self.warn_once(
-                f"One scale serves the backward pass up to '{op.name}' ({op.type}), because that "
-                "op has a side effect. If it acts on finished gradients, call "
+                f"There are no per-layer scales from the loss back to '{op.name}' ({op.type}), "
+                "because that op has a side effect. If it acts on finished gradients, call "
                 "`unscale_gradients` before it and `apply_unscaled` after it.",
             )
