@@ -8,7 +8,7 @@ import pytest
 from tests.helpers import tools
 
 NOTEBOOKS = sorted((tools.ROOT / "notebooks").glob("*.ipynb"))
-assert NOTEBOOKS
+FIRST_RUN, *COURSE = NOTEBOOKS
 
 
 def check_outputs(path):
@@ -22,7 +22,8 @@ def check_outputs(path):
         assert output.output_type != "error"
         assert not re.search(r"Traceback|site-packages|/tmp/", text), text
     headings = re.findall(r"^#+ (.+)", "\n".join(c.source for c in cells if c not in code), re.M)
-    assert headings[-2:] == ["Exercise", "Solution"]
+    ending = ["The report"] if path.name == FIRST_RUN.name else ["Exercise", "Solution"]
+    assert headings[-len(ending) :] == ending
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
