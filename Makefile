@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo docs course bert horovod test slow-test tutorials-test notebooks full-test slurm-test nccl-test lint bench counts evidence
+.PHONY: demo docs course bert horovod test slow-test tutorials-test notebooks full-test colab-test slurm-test nccl-test lint bench counts evidence
 
 demo: .venv/demo
 	$(BIN)/tf-mixed demo
@@ -43,6 +43,18 @@ full-test: .venv/test horovod bert
 	$(QUICK_XLA) $(PYTEST) -m full
 	$(PYTEST) -m full tests/tutorials/scripts.py tests/notebooks/execute.py
 
+# `make test` on Colab's versions, less Horovod. TensorFlow 2.20 fails to import the newest NumPy.
+COLAB_PYTHON ?= python3.13
+colab-test: .venv-colab/installed
+	$(QUICK_XLA) $(PYTEST:.venv/%=.venv-colab/%) -m "not slow and not full and not newest" \
+		--ignore-glob "*/horovod" --ignore tests/compat/test_horovod.py
+
+.venv-colab/installed: setup.py
+	$(COLAB_PYTHON) -m venv .venv-colab
+	.venv-colab/bin/pip install --quiet --editable ".[test]" \
+		"tensorflow==2.20.*" "keras==3.13.*" "numpy<2.3"
+	touch $@
+
 slurm-test: .venv/test horovod
 	tests/slurm/run
 
@@ -74,6 +86,7 @@ METHODS ?= float32 stock per-layer autocast
 STORED ?= float16 autocast-float16 autocast-bfloat16 autocast-int8 autocast-int4
 PLAIN ?= residual transformer
 PREDICTED ?= residual transformer
+CARDS ?= H200 V100 T4
 LONG ?= long 8B
 # Each export takes 10 GB of memory, and so a process of its own.
 EXPORT_8B := $(BIN)/python -m benchmarks.counts.long_texts build/counts/8B --size 8B --weights int4 \
@@ -86,7 +99,7 @@ counts: .venv/demo .venv-cuda/installed
 	$(if $(PREDICTED),$(BIN)/python -m benchmarks.counts.export build/counts --gpu --predict \
 		--models $(PREDICTED) --methods float32 stock autocast autocast+measuring)
 	$(if $(filter long,$(LONG)),$(BIN)/python -m benchmarks.counts.long_texts build/counts/long)
-	.venv-cuda/bin/python -m benchmarks.counts build/counts/*
+	.venv-cuda/bin/python -m benchmarks.counts build/counts/* --cards $(CARDS)
 	$(if $(filter 8B,$(LONG)),$(EXPORT_8B) autocast+recompute && $(EXPORT_8B) autocast+float32 \
 		&& .venv-cuda/bin/python -m benchmarks.counts build/counts/8B --cards T4)
 

@@ -15,6 +15,7 @@ import tensorflow as tf
 import tf_mixed
 from tests.helpers import tools
 
+pytestmark = pytest.mark.newest
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
 WRAPPERS = ("adaptive", "dynamic", "fixed", "on_demand")
 SAVED = {"2c3f1db": WRAPPERS, **dict.fromkeys(("c0ec347", "e1bdd41"), (*WRAPPERS, "autocast"))}

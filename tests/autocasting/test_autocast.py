@@ -29,12 +29,16 @@ def product_types(function, *arguments):
     return [op.outputs[0].dtype.name for op in found if op.type in op_types.PRODUCTS]
 
 
+# XLA may regroup the scales of a product, which shows where its operands leave float16's range.
+EXTREME = [cases.added_mask, cases.fully_masked_row, cases.loud_residual, cases.small_activations]
+
+
 @pytest.mark.parametrize(
     ("builder", "mode"),
     [
         *((builder, "eager") for builder in [*cases.FAULTS, *cases.ORDINARY]),
         *((builder, "graph") for builder in cases.ORDINARY),
-        *marks.every_other((builder, "xla") for builder in cases.FAULTS),
+        *marks.others_full([(b, "xla") for b in EXTREME], [(b, "xla") for b in cases.FAULTS]),
         *((builder, "xla") for builder in [cases.rematerialized, cases.recurrent]),
     ],
 )
@@ -168,6 +172,7 @@ def test_a_sample_that_does_not_fit_changes_nothing(before):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("wrap", "xla"), [(lambda inner: inner, True), (tools.Adaptive, False)])
+@pytest.mark.newest  # on Colab's versions, a plain `fit` leaves its graph behind too
 def test_nothing_stays_of_a_model_that_is_dropped(wrap, xla):
     def trained():
         model, x = chain(models.normal(2, 4, 4, 4), layers.Conv2D(4, 2), layers.MaxPooling2D())

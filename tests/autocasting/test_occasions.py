@@ -85,8 +85,8 @@ def test_without_xla_a_request_of_a_new_size_is_not_compiled():
     ("xla", "batch_size", "line"),
     [
         (True, 64, "autocast: 2 of 2 products run in float16.\n"),
-        (True, 8, "gain in training on batches of 8. What would change that: larger batches"),
-        (False, 64, "What would change that: `jit_compile=True`, larger batches"),
+        (True, 8, "gain in training on batches of 8. Try larger batches"),
+        (False, 64, "Try `jit_compile=True`, larger batches"),
     ],
 )
 def test_a_verbose_fit_says_what_runs_in_float16(xla, batch_size, line, capsys):

@@ -143,7 +143,7 @@ def test_nor_does_it_in_a_loop_of_one_s_own(mode):
 
     exact = tools.fitted_gradients(clipped, steps=1)
     assert tools.worst_error(gradients(cast(clipped)), exact) < 0.01
-    with tools.ignoring("eager execution has no graph"):
+    with tools.ignoring("the step runs eagerly"):
         assert tools.worst_error(gradients(clipped), exact) > 0.5
 
 

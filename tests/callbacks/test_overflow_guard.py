@@ -69,7 +69,10 @@ def test_skips_that_go_on_are_explained_and_stop_the_run(middle, factor, message
         model.fit(
             np.tile(X * factor, (60, 1)), np.tile(Y, 60), epochs=5, verbose=0, callbacks=[guard]
         )
-    assert [str(w.message)[:16] for w in caught] == ["The last 20 step", "The last 100 ste"]
+    assert [text[:16] for text in tools.user_warnings(caught)] == [
+        "The last 20 step",
+        "The last 100 ste",
+    ]
     assert guard.stopped and model.optimizer.skipped_steps.numpy() == 100
     tools.assert_same(model.get_weights(), before)
     losses = model.history.history["loss"]
@@ -138,7 +141,7 @@ def test_an_eager_model_with_late_spare_and_missing_parts(is_built):
     model = Odd()
     model.compile(tools.Dynamic(keras.optimizers.SGD()), "mse", run_eagerly=True)
     batches = (({"a": X, "b": None}, X[:, :1] * factor) for factor in (np.nan, 1))
-    with tools.ignoring("`build\\(\\)` was called|ran out of data"):
+    with tools.ignoring("`build\\(\\)` was called|.*ran out of data"):
         if is_built:
             model({"a": tf.constant(X), "b": None})
         model.fit(batches, verbose=0, shuffle=False, callbacks=[tf_mixed.OverflowGuard()])

@@ -36,9 +36,6 @@ from tf_mixed.compat import (
 from tf_mixed.diagnosis import advice, copying, layer_policies
 from tf_mixed.fit import stages
 from tf_mixed.graph import effects, walk
-from tf_mixed.horovod import collectives, layer_state, scores, sharing
-from tf_mixed.horovod import optimizer as distributing
-from tf_mixed.horovod.callbacks import learning_rate, resuming
 from tf_mixed.optimizers import base, saving, update
 from tf_mixed.optimizers.per_layer.backward import emit, trace
 
@@ -193,23 +190,22 @@ def test_optimizer_internals():
     assert [average.numpy() for _, average in base.moving_averages(optimizer)] == [1, 2]
 
 
-def test_what_optimizers_hold():
+@pytest.mark.newest
+def test_the_members_of_an_optimizer():
     adam, sgd = keras.optimizers.Adam(epsilon=0.5), keras.optimizers.SGD(momentum=0.5)
     both = keras.optimizers.OptimizerMap(adam, {"kernel": sgd})
     assert set(keras_optimizers.members(keras.optimizers.MultiOptimizer(both))) == {adam, sgd}
     assert keras_optimizers.members(adam) == [adam]
     (model := keras.Sequential()).compile(keras.optimizers.MultiOptimizer(both))
     assert set(keras_optimizers.members_in(model)) == {adam, sgd}
+
+
+def test_what_optimizers_hold():
+    adam, sgd = keras.optimizers.Adam(epsilon=0.5), keras.optimizers.SGD()
     (rate,) = keras_optimizers.rate_sources(tools.Stock(adam))
     assert rate is adam.learning_rate
     assert keras_optimizers.innermost(tools.Stock(adam)) is keras_optimizers.innermost(adam) is adam
     assert (advice.epsilon_of(tools.Stock(adam)), advice.epsilon_of(sgd)) == (0.5, 0)
-
-    for optimizer in (sgd, keras.optimizers.RMSprop(momentum=0.5)):
-        optimizer.apply([tf.constant(1.0)], [variable := keras.Variable(0.0)])
-        (velocity,) = learning_rate.velocities_of(optimizer)
-        assert abs(velocity.numpy()) == abs(variable.numpy()) > 0
-    assert learning_rate.velocities_of(adam) == []
 
 
 def test_float8_scales_are_overwritten():
@@ -354,18 +350,6 @@ def test_the_side_effects_of_a_trace():
     assert [op.type for op in tf_graphs.side_effects(traced.graph)] == ["StatefulPartitionedCall"]
 
 
-def test_what_an_optimizer_keeps_for_a_variable():
-    variables = [keras.Variable(np.ones(size, "float32")) for size in (1, 2)]
-    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(1.0, 9), use_ema=True)
-    optimizer.build(variables)
-    assert [slot.shape for slot in sharing.slots_of(optimizer, variables[1])] == [(2,)] * 3
-    assert distributing.has_schedule(optimizer) and not distributing.has_schedule(
-        keras.optimizers.SGD()
-    )
-    others = [keras.optimizers.SGD(rate) for rate in (lambda: 0.1, 0.1)]
-    assert list(map(resuming.has_settable_rate, [optimizer, *others])) == [False, False, True]
-
-
 def test_marked_ops_are_compiled_in_a_plain_graph():
     @tf.function(autograph=False)
     def function(x):
@@ -473,12 +457,6 @@ def test_a_tape_in_a_strategy_s_scope(mirrored):
             assert tape.gradient(square, variable).numpy() == 6
 
 
-def test_seeds():
-    (seed,) = layers.Dropout(0.5).variables
-    assert collectives.is_seed(seed) and collectives.is_seed(seed.value)
-    assert not collectives.is_seed(keras.Variable(1.0))
-
-
 def test_the_patterns_of_keras_hub():
     task = hub.task()
     assert copying.has_own_constructor(task)
@@ -540,17 +518,6 @@ def test_a_float16_product_with_a_float32_result():
         return stored_products.dot_with_float32_result(*pair, [[0], [0]], [[], []])
 
     assert squared(tf.constant([300, 400], tf.float16)).numpy() == 250000
-
-
-def test_what_a_model_knows_of_its_scores_and_its_epoch():
-    model, metric = keras.Sequential([layers.Dense(1)]), keras.metrics.MeanAbsoluteError()
-    model.compile("sgd", "mse", metrics=[metric], run_eagerly=True)
-    model.evaluate(X, X, verbose=0)
-    assert scores.single_metrics(model)[1:] == [metric]
-    assert resuming.restored_epoch(model) is None
-    resuming.set_restored_epoch(model, 2)
-    assert model.fit(X, X, epochs=3, verbose=0).epoch == [2]
-    assert layer_state.vocabulary_of(layers.StringLookup(vocabulary=["a"]))[1:] == ["a"]
 
 
 def test_a_step_between_two_ops_outlives_grappler():

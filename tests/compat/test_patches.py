@@ -50,7 +50,7 @@ def test_a_feature_installs_only_its_own_patches(changes, features):
 @pytest.mark.xdist_group("patches")
 def test_each_patch_of_the_table_is_in_use(changes):
     found = {target for in_process, _ in changes.values() for target in in_process}
-    assert found == targets(patches.Scope.PROCESS)
+    assert found == targets(patches.Scope.PROCESS, set(" ".join(changes).split()))
 
 
 def test_only_a_target_of_the_table_can_be_replaced():

@@ -12,7 +12,7 @@ from tests.helpers import tools
 from tf_mixed.autocasting import marking
 from tf_mixed.compat import patches
 
-MOVED, GAVE_UP = "in float32 from now on, which leaves", "could not compare"
+MOVED, GAVE_UP = "in float32 from now on, and the error", "could not compare"
 YEARS = normal(32, 8) + 2000
 TARGETS = YEARS.mean(axis=1, keepdims=True) - 2000
 

@@ -24,6 +24,9 @@ class Block(layers.Layer):
         for layer in (self.query, self.value, self.out, self.norm):
             layer.build(shape)
 
+    def compute_output_shape(self, shape):
+        return shape
+
     def call(self, x):
         query, value = self.query(normal := self.norm(x)), self.value(normal)
         weights = ops.softmax(ops.einsum("bqhd,bkhd->bhqk", query, value) / 4)

@@ -9,7 +9,8 @@ def full(cases):
     return [pytest.param(*row, marks=pytest.mark.full) for row in rows]
 
 
-def every_other(cases):
-    """Parameters of a test, of which each second one is left to `make full-test`."""
+def others_full(chosen, cases):
+    """Parameters of a test. CI runs the `chosen` ones, and `make full-test` the other `cases`."""
     cases = list(cases)
-    return [*cases[::2], *full(cases[1::2])]
+    assert all(case in cases for case in chosen)
+    return [*chosen, *full(case for case in cases if case not in chosen)]

@@ -247,7 +247,7 @@ def check_per_layer_scales(case, exact, sensitivity):
         except Exception as error:
             raise Unsupported(f"{case}, under mixed_float16: {error}") from error
 
-    with tools.ignoring("One scale serves"):
+    with tools.ignoring("There are no per-layer scales"):
         try:
             error = error_of(tools.Adaptive)
         except Exception:

@@ -3,13 +3,13 @@
 Each feature runs in a fork of its own, so that none profits from the patches of another.
 """
 
+import importlib.metadata
 import inspect
 import json
 import multiprocessing
 import sys
 import warnings
 
-import horovod.tensorflow  # noqa: F401  (what it changes is not ours)
 import keras
 import numpy as np
 
@@ -61,7 +61,7 @@ def fit(made, *callbacks, y=X):
 
     noting = keras.callbacks.LambdaCallback(on_epoch_end=note)
     made.fit(X, y, verbose=0, callbacks=[*callbacks, noting])
-    return found - {"build", "loss"}  # these are Keras's own
+    return found - {"build", "loss", "quantize"}  # these are Keras's own
 
 
 def with_adaptive():
@@ -96,8 +96,9 @@ FEATURES = {
     "autocast 16-bit-weights quantized-weights": lambda: with_stored_weights("int8"),
     "diagnose": lambda: tf_mixed.diagnose(model(), X, X) and None,
     "to_mixed": lambda: tf_mixed.to_mixed(model(), X) and None,
-    "horovod": with_horovod,
 }
+if list(importlib.metadata.distributions(name="horovod")):  # `make colab-test` has none
+    FEATURES["horovod"] = with_horovod
 
 
 def use(features):
@@ -107,9 +108,13 @@ def use(features):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    if "horovod" in FEATURES:
+        import horovod.tensorflow  # noqa: F401  (what it changes is not ours)
     BEFORE = functions()
     import tf_mixed
-    import tf_mixed.horovod as hvd
+
+    if "horovod" in FEATURES:
+        import tf_mixed.horovod as hvd
 
     results = {"import": (replaced_since(BEFORE), [])}
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:

@@ -74,6 +74,16 @@ def assert_close(actual, expected, **tolerances):
     np.testing.assert_allclose(actual, expected, **tolerances)
 
 
+def pretend_a_gpu_for_cudnn(monkeypatch):
+    module = sys.modules["keras.src.backend.tensorflow.rnn"]
+    monkeypatch.setattr(module, "_is_gpu_available", lambda: True)
+
+
+def user_warnings(caught):
+    """Their texts. NumPy may warn of deprecations in an older Keras."""
+    return [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
 @contextlib.contextmanager
 def ignoring(message):
     with warnings.catch_warnings():
@@ -105,7 +115,7 @@ class Toy:
         self.optimizer.apply(tape.gradient(loss, [self.variable]), [self.variable])
 
     def step(self, *gradients):
-        with ignoring("eager execution has no graph"):
+        with ignoring("the step runs eagerly"):
             for gradient in gradients:
                 self._step(tf.constant(gradient, tf.float32))
         return float(self.variable.numpy()[0])

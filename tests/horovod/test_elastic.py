@@ -11,7 +11,7 @@ import tf_mixed.horovod as hvd
 from tests.helpers import tools
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_rank_dies_and_another_joins(tmp_path):
     # A failure bars its host, so each rank gets another of this machine's names.
     (tmp_path / "hosts").write_text("localhost:1\n127.0.0.1:1\n")

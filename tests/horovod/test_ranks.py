@@ -24,9 +24,8 @@ def scenarios_of(*modules):
 # Each key ends in the launcher and the number of ranks.
 LAUNCHES = {
     ("gloo", 2): scenarios_of("basics"),  # `be_killed` is last
-    ("more", "gloo", 2): scenarios_of("parting", "features", "overlap"),
-    ("scores", "gloo", 2): scenarios_of("scoring"),
-    ("resumes", "gloo", 2): scenarios_of("resuming"),
+    ("hangs", "gloo", 2): scenarios_of("parting", "scoring"),
+    ("resumes", "gloo", 2): scenarios_of("resuming", "features", "overlap"),
     ("long", "gloo", 2): LONG,
     ("mpi", 2): [*CORE, "uneven_shards_and_callbacks_on_rank_0", "be_killed"],
     ("gloo", 4): [*CORE, "collectives", *ON_FOUR, "buckets_leave_one_after_another"],
@@ -44,12 +43,9 @@ def with_launch(*how):
 
 
 def marks(how):
-    """`make test` has the shortest launch, and `make slow-test` three more."""
-    tier = (
-        pytest.mark.slow
-        if how[0] in ("scores", "resumes") or how == ("gloo", 2)
-        else pytest.mark.full
-    )
+    """`make test` has the shortest launch, and CI all others but the long and the large ones."""
+    is_costly = how[0] in ("long", "hosts") or how[-1] == 4
+    tier = pytest.mark.full if is_costly else pytest.mark.slow
     return [with_launch(*how), *[tier] * (how != ("mpi", 2))]
 
 

@@ -67,7 +67,8 @@ def form(request):
         yield request.param
 
 
-@pytest.fixture(params=marks.every_other(MODES))
+# The selection is what runs on our users' cards.
+@pytest.fixture(params=marks.others_full(["eager", "graph-selection", "xla-selection"], MODES))
 def mode(request):
     """For a test that applies gradients. Eager steps are the same on every machine."""
     name, _, form = request.param.partition("-")

@@ -8,7 +8,7 @@ from pytest import approx
 from benchmarks.zoo import models
 from tests.helpers import tools
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*eager execution has no graph")
+pytestmark = pytest.mark.filterwarnings("ignore:.*the step runs eagerly")
 
 
 def backward(optimizer, variable, gradient):

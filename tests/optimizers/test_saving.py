@@ -132,6 +132,7 @@ def test_a_later_format_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["adaptive", "dynamic", "fixed"])
+@pytest.mark.newest
 def test_models_saved_in_format_1_open_whole(kind):
     """Never regenerate these files: they stand for what users have on disk."""
     model = keras.saving.load_model(DATA / f"format_1_{kind}.keras")
@@ -163,6 +164,7 @@ def test_a_training_function_exports_as_a_saved_model(wrapper, form, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["adaptive", "dynamic", "fixed"])
+@pytest.mark.newest
 def test_checkpoints_of_format_1_open_whole(kind):
     """The state in the `.keras` files, as that release wrote it to a `tf.train.Checkpoint`."""
     saved = keras.saving.load_model(DATA / f"format_1_{kind}.keras")
@@ -295,6 +297,7 @@ def test_a_scheduler_does_not_start_from_the_rate_of_a_state_that_does_not_fit(f
     assert float(model.optimizer.learning_rate) == pytest.approx(5e-6)
 
 
+@pytest.mark.newest
 def test_each_member_of_a_multi_optimizer_keeps_its_own_pending_rate(tmp_path):
     def multi(*rates):
         members = [Adam(rate) for rate in rates]

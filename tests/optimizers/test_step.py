@@ -54,7 +54,7 @@ def test_zero_gradients_do_not_grow_the_scale_without_end(wrapper, mode):
 def test_a_gradient_that_overflows_when_unscaled_is_skipped(wrapper, mode):
     variable, optimizer = keras.Variable([1.0]), wrapper(SGD(0.1), 0.25)
     optimizer.scale_loss(1.0)
-    with tools.ignoring("One scale serves"):
+    with tools.ignoring("There are no per-layer scales"):
         tools.in_mode(mode, lambda g: optimizer.apply([g], [variable]))(tf.constant([3e38]))
     assert variable.numpy() == 1 and optimizer.skipped_steps.numpy() == 1
 

@@ -30,8 +30,13 @@ def updates_under_xla(toy):
 @pytest.mark.parametrize(
     ("name", "form"),
     [
-        *marks.every_other((name, "selection") for name in BUILT_IN[::-1]),
-        *marks.every_other((name, "loop") for name in BUILT_IN[1::3]),
+        # The selection is a GPU's form. Lamb and Adafactor reduce, and Nadam keeps a scalar.
+        *marks.others_full(
+            [(name, "selection") for name in "AdamW SGD RMSprop Lamb Adafactor Nadam".split()],
+            [(name, "selection") for name in BUILT_IN],
+        ),
+        ("Adam", "loop"),
+        *marks.full((name, "loop") for name in ("Adafactor", "Lamb", "RMSprop")),
     ],
     indirect=["form"],
 )

@@ -138,6 +138,7 @@ def test_callbacks_recompiling_and_freezing(wrapper, form):
     assert changed == [False, False, True, True]
 
 
+@pytest.mark.newest
 def test_multi_optimizer(wrapper, mode):
     fast, slow = SGD(0.5), SGD(0.1)
     inner = keras.optimizers.MultiOptimizer(lambda v: fast if v.name == "fast" else slow)

@@ -186,7 +186,7 @@ def classify(root, *flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", marks.every_other([Own, sequential]))
+@pytest.mark.parametrize("make", [Own, *marks.full([sequential])])
 def test_a_model_of_one_s_own_is_trained_resumed_and_saved(tmp_path, monkeypatch, make):
     monkeypatch.setitem(resnet.MODELS, "resnet8", lambda shape, classes: make(classes))
     samples.image_folders(tmp_path / "data")

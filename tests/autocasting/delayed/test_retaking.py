@@ -318,6 +318,7 @@ def test_a_run_resumes_exactly(form, tmp_path):
     assert resumed.optimizer.retaken_steps > 0
 
 
+@pytest.mark.newest
 def test_a_model_saved_in_format_2_opens_whole():
     """Never regenerate these files: they stand for what users have on disk."""
     model = keras.saving.load_model(tools.ROOT / "tests/data/format_2_autocast.keras")

@@ -34,7 +34,7 @@ def test_the_cases_have_every_transformation():
     assert found == {*nesting.DERIVATIVES, *nesting.OTHERS}
 
 
-@pytest.mark.parametrize("seed", marks.every_other(SEEDS), ids=lambda s: str(nesting.case_of(s)))
+@pytest.mark.parametrize("seed", marks.full(SEEDS), ids=lambda s: str(nesting.case_of(s)))
 def test_random_cases(seed):
     case = nesting.case_of(seed)
     expected = nesting.reference(case)
@@ -65,8 +65,6 @@ FOUND = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("check", "case"), marks.every_other(FOUND), ids=lambda x: getattr(x, "__name__", str(x))
-)
+@pytest.mark.parametrize(("check", "case"), FOUND, ids=lambda x: getattr(x, "__name__", str(x)))
 def test_cases_that_once_failed(check, case):
     check(case, *nesting.reference(case))

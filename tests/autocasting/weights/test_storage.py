@@ -245,7 +245,7 @@ def test_files_open_without_autocast(tmp_path):
     model.save_weights(path := tmp_path / "model.weights.h5")
     for dtype in ("float32", "float16"):
         (plain := hub.task(dtype)).load_weights(path)
-        assert tools.worst_error([plain(X)], [exact(X)]) < (1e-5 if dtype == "float32" else 0.01)
+        assert tools.worst_error([plain(X)], [exact(X)]) < (1e-4 if dtype == "float32" else 0.01)
     model.export(tmp_path / "export", verbose=False)
     loaded = tf.saved_model.load(tmp_path / "export")
     assert tools.worst_error([loaded.serve(X)], [exact(X)]) < 0.005

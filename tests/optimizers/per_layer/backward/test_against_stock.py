@@ -12,7 +12,6 @@ from tests.helpers import marks, random_models, tools
 from tf_mixed.optimizers.per_layer.backward import observe
 
 # Those in which a compiler's reordering, or the way XLA's sites measure, can matter.
-UNDER_XLA = ["lora", "zero head", "outlier", "guard", "tiny rows", "steep frozen layer"]
 # Rounding in the forward pass, which no scale changes, puts these over 1%.
 ROUNDED = ["tiny rows", "farther outlier"]
 
@@ -21,7 +20,9 @@ ROUNDED = ["tiny rows", "farther outlier"]
     ("name", "xla"),
     [
         *((name, False) for name in hard_models.HARD),
-        *marks.every_other((name, True) for name in UNDER_XLA),
+        # XLA's maximum drops NaNs, and it may regroup scales. These overflow, or come near it.
+        *((name, True) for name in ("outlier", "guard", "steep frozen layer")),
+        *marks.full((name, True) for name in ("lora", "zero head", "tiny rows")),
     ],
 )
 def test_hard_models(name, xla):

@@ -29,6 +29,7 @@ FORWARD = [
     lambda x: (
         raw.EluGrad(gradients=x, outputs=x) + raw.SeluGrad(gradients=tf.identity(x), outputs=x)
     ),
+    lambda x: raw.SoftplusGrad(gradients=x, features=tf.identity(x)),
     lambda x: tf.dynamic_stitch([[0], [1]], [x[:1], x[1:]]),
     *(nn.relu, nn.relu6, nn.leaky_relu, nn.softplus, nn.softsign, tf.tanh),
     *(tf.sigmoid, tf.cumsum, tf.reduce_mean, tf.stop_gradient, tf.transpose, _lists),

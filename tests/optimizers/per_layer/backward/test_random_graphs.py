@@ -83,9 +83,8 @@ def random_loss(seed, weights, xla, dtype=tf.float16):
     return tf.reduce_mean(tf.cast(tensors[-1], tf.float32) * normal(4, 4).T)
 
 
-@pytest.mark.parametrize(
-    "seed", [*marks.every_other(range(len(OPS))), *marks.full(range(len(OPS), 2 * len(OPS)))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [*range(len(OPS)), *marks.full(range(len(OPS), 2 * len(OPS)))])
 def test_gradients_are_those_of_the_plain_tape(seed):
     xla = seed % 5 == 0
     rng = np.random.default_rng(seed)
@@ -101,7 +100,7 @@ def test_gradients_are_those_of_the_plain_tape(seed):
         plain = tape.gradient(loss, weights)
         return plain, optimizer.unscale_gradients(plain, weights)
 
-    with tools.ignoring("One scale serves the backward pass up to"):
+    with tools.ignoring("There are no per-layer scales from the loss"):
         plain, ours = both()
     assert [g is None for g in plain] == [g is None for g in ours]
 

@@ -179,12 +179,17 @@ def side_effect():
     return models.custom(lambda m, x: m.second(checked(m.first(x))))()
 
 
+BUILDERS = models.ORDINARY | models.STRUCTURES
+# In these, a tensor or a function is used twice, so a copy of the pass may well double some work.
+REUSING = ["transformer", "lstm", "shared", "tied", "cond", "remat"]
+
+
 @pytest.mark.parametrize(
     "builder",
     [
         frozen_backbone,
         side_effect,
-        *marks.every_other({**models.ORDINARY, **models.STRUCTURES}.values()),
+        *marks.others_full([BUILDERS[name] for name in REUSING], BUILDERS.values()),
     ],
 )
 def test_no_backward_work_is_added_or_done_twice(builder):
