@@ -29,12 +29,13 @@ nav:
       - docs/deployment.md
       - docs/troubleshooting.md
       - docs/reference.md
-      - CHANGELOG.md
   - Background:
+      - CHANGELOG.md
       - docs/method.md
       - docs/evidence.md
       - docs/performance.md
       - docs/contributing.md
+      - docs/internals.md
 
 theme: readthedocs
 

@@ -5,10 +5,9 @@ import sys
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from course.vision import crops
-from tests.helpers import tools
+from tests.helpers import marks, tools
 from tests.helpers.horovod.launch import launch
 
 _QUICK = ("README.md", "docs/autocast.md", "docs/diagnosis.md")
@@ -19,16 +18,20 @@ def examples(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
+def scripts(page):
+    """Each begins with an example that imports Keras."""
+    marked = ("\0" * ("import keras\n" in block) + block for block in examples(page))
+    return "\n".join(marked).split("\0")[1:]
+
+
 _ALL = ["README.md", *sorted(f"docs/{path.name}" for path in tools.ROOT.glob("docs/*.md"))]
-_ON_RANKS = [page for page in _ALL if "hvd.init(" in "".join(examples(page))]
-_ALONE = [
-    page for page in _ALL if examples(page) and page not in (*_ON_RANKS, "docs/deployment.md")
-]
+_ON_RANKS = [page for page in _ALL if any("hvd.init(" in script for script in scripts(page))]
+_ALONE = [page for page in _ALL if examples(page) and not re.search("horovod|deployment", page)]
 
 
-def execute(blocks, folder, **names):
+def execute(blocks, folder):
     (script := folder / "examples.py").write_text("\n".join(blocks))  # AutoGraph reads the source
-    exec(compile(script.read_text(), script, "exec"), names := {"__name__": "__main__", **names})
+    exec(compile(script.read_text(), script, "exec"), names := {"__name__": "__main__"})
     return names
 
 
@@ -39,7 +42,7 @@ def execute(blocks, folder, **names):
 def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TF_MIXED_PRODUCTS", "gpu")  # what a page says must be true on a card
-    execute(examples(page), tmp_path)
+    execute([script for script in scripts(page) if "hvd.init(" not in script], tmp_path)
     if page in _QUICK:  # they show what an example prints
         (shown,) = examples(page, "text")
         assert shown in capsys.readouterr().out
@@ -56,16 +59,16 @@ def test_deployment_where_tf_mixed_is_missing(tmp_path, monkeypatch):
 
 
 def test_the_preprocessing_is_the_tutorial_s(tmp_path):
-    prepare = execute(examples("docs/deployment.md")[-1:], tmp_path, np=np, tf=tf)["prepare"]
+    prepare = execute(examples("tutorials/inputs.md"), tmp_path)["prepare"]
     photo = np.random.default_rng(0).integers(0, 256, (90, 131, 3), "uint8")
     tools.assert_same(prepare(photo)[0], crops.crop(photo, 64, None))
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("page", _ON_RANKS)
+@pytest.mark.slow
+@pytest.mark.parametrize("page", marks.others_full(["README.md"], _ON_RANKS))
 def test_examples_on_two_ranks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for script in re.split(r"(?m)^(?=import keras$)", "\n".join(examples(page)))[1:]:
+    for script in (script for script in scripts(page) if "hvd.init(" in script):
         (tmp_path / "train.py").write_text(script)
         result = launch("gloo", 2, "train.py")
         assert result.returncode == 0, result.stderr
