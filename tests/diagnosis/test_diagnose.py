@@ -101,6 +101,16 @@ def test_a_gradient_that_is_not_linear_and_ops_that_fall_back_are_named():
     assert "get no per-layer scale" in fall_back and "Minimum" in fall_back
 
 
+def test_a_side_effect_that_ends_per_layer_scaling_is_named():
+    checked = tf.custom_gradient(lambda x: (x + 0, lambda g: tf.debugging.check_numerics(g, "g")))
+
+    def body(x):
+        return layers.Lambda(checked, (16,))(models.stack(x, 1, "tanh"))
+
+    said = str(diagnosed(lambda: models.classifier(X, body)).warnings)
+    assert "no per-layer scales" in said and "CheckNumerics" in said
+
+
 def test_bad_data_is_not_blamed_on_float16_and_a_guessed_loss_is_said():
     model = tools.build(lambda: models.deep_sigmoid(1))[0]
     report = tf_mixed.diagnose(model, X * np.nan, Y)

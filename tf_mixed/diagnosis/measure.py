@@ -20,6 +20,7 @@ from tf_mixed.compare.objectives import Objective
 from tf_mixed.diagnosis import layer_policies, passes
 from tf_mixed.diagnosis.passes import LayerRanges
 from tf_mixed.optimizers.outer_rule import DEFAULT_MAX_SCALE
+from tf_mixed.optimizers.per_layer.scaler import NO_LAYER_SCALES
 
 METHODS = ("no_scaling", "one_scale", "per_layer")
 FIRST_SCALE = 2.0**15
@@ -136,7 +137,7 @@ class _Meter:
             for _ in range(tries + 1):
                 if passes.are_finite(gradients := self.per_layer(batch)):
                     break
-        self.result.notices += [str(w.message) for w in caught if "One scale" in str(w.message)]
+        self.result.notices += [str(w.message) for w in caught if NO_LAYER_SCALES in str(w.message)]
         self.result.fallback_ops = self.per_layer.fallback_ops
         return gradients
 

@@ -65,7 +65,8 @@ class Report:
         optimizer: The name of the optimizer class that the model needs.
         verdict: The above in plain words.
         warnings: Other findings.
-        one_scale: The scale that `"one_scale"` stands for.
+        one_scale: The loss scale under `"one_scale"`: where a dynamic one would settle, at most
+            `2**32`.
         examples: How many examples were run.
         findings: The first ops at which float16 parts from float32.
     """

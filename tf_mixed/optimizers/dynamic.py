@@ -73,7 +73,8 @@ class DynamicLossScaleOptimizer(ScalingOptimizer):
         name: The optimizer's name.
         growth_factor: Above 1.
         backoff_factor: Between 0 and 1.
-        hysteresis: The skip in a row at which backing off starts. An applied step resets it.
+        hysteresis: The skip in a row at which backing off starts. An applied step resets it,
+            as under DeepSpeed's `consecutive_hysteresis=True`.
         min_scale: The lowest scale. By default 2**-64.
         max_scale: The highest scale. By default 2**32, or `initial_scale` if that is higher.
     """

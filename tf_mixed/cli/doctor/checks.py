@@ -15,6 +15,7 @@ import tensorflow as tf
 from tf_mixed import devices, finite
 from tf_mixed.cli.doctor import machine, ranks, speed, training
 from tf_mixed.errors import UserError
+from tf_mixed.optimizers.per_layer.scaler import NO_LAYER_SCALES
 
 _REPORT_IT = "Do not train here yet. Report it as a bug, with the output of `--json`."
 
@@ -29,9 +30,7 @@ def attempt(name: str, check: Callable[[], str]) -> Check:
     """A check returns what it found, or raises a `UserError` that names the fix."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "There are no per-layer scales"
-            )  # at cuDNN's recurrent ops
+            warnings.filterwarnings("ignore", NO_LAYER_SCALES)  # at cuDNN's recurrent ops
             return Check(name, True, check())
     except UserError as error:
         return Check(name, False, str(error))

@@ -29,6 +29,8 @@ from tf_mixed.optimizers.update import UpdateOutcome
 if TYPE_CHECKING:
     from tf_mixed.optimizers.adaptive import AdaptiveSettings
 
+NO_LAYER_SCALES = "There are no per-layer scales"  # `diagnose` and the doctor look for these words
+
 
 class PerLayerObservation(NamedTuple):
     loss: tf.Tensor
@@ -217,7 +219,7 @@ class PerLayerScaler(Scaler):
         else:
             return graph
         if self.has_scaled_a_loss and tensors:
-            self.warn_once(f"There are no per-layer scales, only one loss scale, because {why}.")
+            self.warn_once(f"{NO_LAYER_SCALES}, only one loss scale, because {why}.")
         return None
 
     def _warn_of_side_effects(self, found: trace.Trace) -> None:
@@ -227,13 +229,13 @@ class PerLayerScaler(Scaler):
         if op.type.startswith("CudnnRNN"):
             # It overwrites what the forward pass saved, and TensorFlow never drops the original.
             self.warn_once(
-                f"There are no per-layer scales from the loss back to '{op.name}', which is "
+                f"{NO_LAYER_SCALES} from the loss back to '{op.name}', which is "
                 "cuDNN's recurrent op. Those gradients are as under stock Keras. For a scale per "
                 "time step, at a cost in speed, pass `use_cudnn=False` to the LSTM or GRU."
             )
         else:
             self.warn_once(
-                f"There are no per-layer scales from the loss back to '{op.name}' ({op.type}), "
+                f"{NO_LAYER_SCALES} from the loss back to '{op.name}' ({op.type}), "
                 "because that op has a side effect. If it acts on finished gradients, call "
                 "`unscale_gradients` before it and `apply_unscaled` after it.",
             )
