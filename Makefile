@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo docs course bert horovod test slow-test tutorials-test notebooks full-test colab-test slurm-test nccl-test lint bench counts evidence
+.PHONY: demo docs course bert horovod test slow-test tutorials-test notebooks course-test full-test colab-test slurm-test nccl-test lint bench counts evidence
 
 demo: .venv/demo
 	$(BIN)/tf-mixed demo
@@ -37,6 +37,10 @@ tutorials-test: .venv/test horovod
 # The executed copies go to build/notebooks.
 notebooks: .venv/test horovod
 	$(PYTEST) -m "not full" tests/notebooks/execute.py
+
+# The two above in one run, in which the longest notebook leaves no core idle.
+course-test: .venv/test horovod
+	$(PYTEST) -m "not full" tests/notebooks/execute.py tests/tutorials/scripts.py
 
 # All that CI has no time for.
 full-test: .venv/test horovod bert

@@ -13,7 +13,7 @@ from tf_mixed.cli.demo import examples, images, verdict
 from tf_mixed.cli.demo.training import AUTOCAST, FLOAT32, STOCK, Score
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_stock_float16_fails_where_one_line_does_not(monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
     command = [Path(sys.executable).with_name("tf-mixed"), "demo", "--steps", "200"]

@@ -247,7 +247,7 @@ def scheduler(function):
         (scheduler(lambda epoch, rate: rate * 1e-4), "weights"),
     ],
 )
-@pytest.mark.parametrize("kind", [keras.Sequential, OwnStep])
+@pytest.mark.parametrize("kind", [keras.Sequential, *marks.full([OwnStep])])
 def test_what_is_set_between_a_load_and_the_first_step_holds(fast_run, change, form, kind):
     def resumed(is_built):
         model = unbuilt(Adam(1e-5), kind=kind)

@@ -210,7 +210,7 @@ def test_one_backward_pass_applied_in_parts_across_a_change_of_scale(mode):
     assert tools.values(variables) == approx([0.9, 0.9])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_modes_and_steps_per_execution_agree(wrapper, form):
     def movement(**how):
         model, x, y, settings = tools.build(lambda: models.deep_sigmoid(1))

@@ -44,7 +44,7 @@ def test_ordinary_models_raise_no_alarm(builder):
         assert not kept(tf_mixed.autocast(model, (x, y)))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_twelve_towers_all_move():
     def build():
         inputs = keras.Input((8,))

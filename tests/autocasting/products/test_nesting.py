@@ -52,7 +52,7 @@ FOUND = [
     # Forward mode differentiated the guard of a product that vectorization had replaced.
     (check_autocast, Case(convolutions, (jacobian, forward_mode), (), "graph")),
     # It also differentiated the rounding of a scale, for which XLA's op has no gradient.
-    (check_autocast, Case(attention, (), (batch_jacobian, forward_mode), "xla")),
+    *marks.full([(check_autocast, Case(attention, (), (batch_jacobian, forward_mode), "xla"))]),
     # The gradient of max pooling held a `Pad`, which has no third derivative under XLA.
     (check_autocast, Case(pooling, (), (batch_jacobian, forward_mode), "xla")),
     # A list of zeros stayed in float16, since only its copy knew its type.

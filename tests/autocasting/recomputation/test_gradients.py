@@ -153,7 +153,9 @@ def test_eager_code_that_does_not_repeat_is_an_error():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("how", ["penalty", "function", "cond", "twice", "forward", "vectorized"])
+@pytest.mark.parametrize(
+    "how", ["penalty", "function", "twice", *marks.full(["cond", "forward", "vectorized"])]
+)
 def test_derivatives_of_other_kinds(how, mode):
     def found(recompute):
         keras.utils.set_random_seed(0)

@@ -170,7 +170,7 @@ def test_what_trains_becomes_float32_and_older_traces_see_it(start):
     tools.assert_close(predict(ROWS) - before, 9, atol=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_under_a_strategy(mirrored):
     with mirrored.scope():
         model = tf_mixed.autocast(head_on_frozen(frozen=False))
