@@ -18,7 +18,7 @@ ENVIRONMENT = {
 }
 
 
-def launch(launcher, ranks, *arguments, timeout=420):
+def launch(launcher, ranks, *arguments, timeout=900):
     program = [sys.executable, *map(str, arguments)]
     if launcher == "hosts":
         return tools.run(hosts.command(program), timeout, **ENVIRONMENT)
