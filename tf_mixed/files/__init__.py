@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from tf_mixed.files import atomic, checkpoints, extras, lora
+import keras
+
+from tf_mixed.files import atomic, best_scores, checkpoints, extras, lora
 from tf_mixed.fit import hooks
 
 
@@ -13,4 +15,9 @@ def install() -> hooks.Extension:
     """Returns the extension that goes with every other."""
     for part in (atomic, checkpoints, extras):
         part.install()
-    return lora.EXTENSION
+    return hooks.Extension(before_callbacks=_add_to_fit)
+
+
+def _add_to_fit(model: keras.Model, callbacks: keras.callbacks.CallbackList) -> None:
+    lora.add_to_fit(model, callbacks)
+    best_scores.add_to_fit(model, callbacks)

@@ -25,7 +25,7 @@ def install() -> None:
 
 
 @contextlib.contextmanager
-def _draft_of(path: Any) -> Iterator[Any]:
+def draft_of(path: Any) -> Iterator[Any]:
     """A path to write to. Its file takes the place of `path`'s once it is whole."""
     if "://" in str(path):  # such a store replaces an object at once
         yield path
@@ -54,7 +54,7 @@ def _saving_whole(save: Callable[..., Any]) -> Callable[..., Any]:
         is_file = str(filepath).endswith((".keras", ".h5", ".hdf5")) and not is_sharded
         if not (is_file and extras.is_ours(model)):
             return save(model, filepath, *args, **kwargs)
-        with _draft_of(filepath) as draft:
+        with draft_of(filepath) as draft:
             return save(model, draft, *args, **kwargs)
 
     return save_whole
@@ -68,7 +68,7 @@ def _backing_up(save: Callable[[Any], None]) -> Callable[[Any], None]:
         if not extras.is_ours(callback.model):
             return save(callback)
         with (
-            _draft_of(record) as draft,
+            draft_of(record) as draft,
             scopes.patched(callback, "_training_metadata_path", draft),
             scopes.assigned(extras.BACKUP, {"epoch": own["_current_epoch"]}),
         ):

@@ -60,10 +60,7 @@ class _Reviver(hooks.OneRunCallback):
             )
 
 
-def _add_to_fit(model: keras.Model, callbacks: keras.callbacks.CallbackList) -> None:
+def add_to_fit(model: keras.Model, callbacks: keras.callbacks.CallbackList) -> None:
     """It comes last, after any that loads a backup."""
     if layers := [x for x in keras_layers.all_layers(model) if alpha_of(x) and x.trainable]:
         callbacks.callbacks.append(_Reviver(layers))
-
-
-EXTENSION = hooks.Extension(before_callbacks=_add_to_fit)
