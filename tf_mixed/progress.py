@@ -27,7 +27,7 @@ def shown(task: str) -> Iterator[None]:
         pause = _FIRST_SECONDS
         while not is_done.wait(pause):
             seconds, pause = time.monotonic() - start, min(1.5 * pause, _LONGEST_PAUSE)
-            print(f"{task}: {latest[0]} ({seconds:.0f} s)", file=sys.stderr, flush=True)
+            print(f"{task}: {latest[0]} ({seconds:.0f} s so far)", file=sys.stderr, flush=True)
 
     (thread := threading.Thread(target=report, daemon=True)).start()
     try:

@@ -189,4 +189,4 @@ def test_only_a_long_task_shows_its_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_FIRST_SECONDS", 0.01)
     with warnings.catch_warnings(action="ignore"):
         tf_mixed.autocast(*delicate.waves())
-    assert re.fullmatch(r"(autocast: .+ \(\d+ s\)\n)+", capsys.readouterr().err)
+    assert re.fullmatch(r"(autocast: .+ \(\d+ s so far\)\n)+", capsys.readouterr().err)
