@@ -147,3 +147,20 @@ def a_run_is_killed_at_a_random_step(folder):
 def more_runs_are_killed(folder):
     for seed in (0, 1, 4, 5, 8, 11):
         killed_and_resumed(seed, folder)
+
+
+@scenario
+def the_best_model_outlives_a_kill(folder):
+    def run(name, **how):
+        model = distributed(preempted.built("float32"))
+        best = keras.callbacks.ModelCheckpoint(
+            folder / f"{name}.keras", "loss", mode="max", save_best_only=True
+        )
+        backup = keras.callbacks.BackupAndRestore(folder / f"backup_of_{name}")
+        average = hvd.callbacks.MetricAverageCallback()
+        return preempted.fit(model, average, best, backup, rank=hvd.rank(), **how)
+
+    first_epoch = run("first", epochs=1).get_weights()  # has the highest loss
+    run("best", killed_at=preempted.STEPS + 1)
+    assert run("best").history.epoch == [1, 2]
+    tools.assert_same(hvd.load_model(folder / "best.keras").get_weights(), first_epoch)
