@@ -52,7 +52,7 @@ FOUND = [
     # Forward mode differentiated the guard of a product that vectorization had replaced.
     (check_autocast, Case(convolutions, (jacobian, forward_mode), (), "graph")),
     # It also differentiated the rounding of a scale, for which XLA's op has no gradient.
-    *marks.full([(check_autocast, Case(attention, (), (batch_jacobian, forward_mode), "xla"))]),
+    LONGEST := (check_autocast, Case(attention, (), (batch_jacobian, forward_mode), "xla")),
     # The gradient of max pooling held a `Pad`, which has no third derivative under XLA.
     (check_autocast, Case(pooling, (), (batch_jacobian, forward_mode), "xla")),
     # A list of zeros stayed in float16, since only its copy knew its type.
@@ -65,6 +65,10 @@ FOUND = [
 ]
 
 
-@pytest.mark.parametrize(("check", "case"), FOUND, ids=lambda x: getattr(x, "__name__", str(x)))
+@pytest.mark.parametrize(
+    ("check", "case"),
+    marks.others_full([x for x in FOUND if x is not LONGEST], FOUND),
+    ids=lambda x: getattr(x, "__name__", str(x)),
+)
 def test_cases_that_once_failed(check, case):
     check(case, *nesting.reference(case))
