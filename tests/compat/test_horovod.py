@@ -5,6 +5,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from tf_mixed.compat import keras_models
 from tf_mixed.horovod import collectives, layer_state, scores, sharing
 from tf_mixed.horovod import optimizer as distributing
 from tf_mixed.horovod.callbacks import learning_rate, resuming
@@ -43,7 +44,7 @@ def test_what_a_model_knows_of_its_scores_and_its_epoch():
     model.compile("sgd", "mse", metrics=[metric], run_eagerly=True)
     model.evaluate(X, X, verbose=0)
     assert scores.single_metrics(model)[1:] == [metric]
-    assert resuming.restored_epoch(model) is None
-    resuming.set_restored_epoch(model, 2)
+    assert keras_models.restored_epoch(model) is None
+    keras_models.set_restored_epoch(model, 2)
     assert model.fit(X, X, epochs=3, verbose=0).epoch == [2]
     assert layer_state.vocabulary_of(layers.StringLookup(vocabulary=["a"]))[1:] == ["a"]

@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 from keras.callbacks import BackupAndRestore, LambdaCallback, ModelCheckpoint
 
+import tf_mixed
 from tests.helpers import tools
 from tests.helpers.preempted import STEPS, built, fit
 
 PEAK_FIRST, PEAK_LAST = (1.0, 2.0, 3.0), (1.0, 2.0, 0.5)
 
 
-def run(folder, scores, killed_at=None, cast=None, order=1):
+def run(folder, scores, killed_at=None, cast=tf_mixed.autocast, order=1):
     """Returns the weights after each epoch that it ran."""
-    model = built("float32", **({"cast": cast} if cast else {}))
+    model = built("float32", cast=cast)
     model.compile("sgd", "mse")
     weights = {}
 

@@ -80,3 +80,13 @@ def replace_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
 def has_own_step(model: keras.Model, name: str) -> bool:
     """Whether its `train_step`, `test_step` or `predict_step` is another than Keras's."""
     return getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name)
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """Where `BackupAndRestore` has `fit` begin."""
+    epoch: int | None = model._initial_epoch
+    return epoch
+
+
+def set_restored_epoch(model: keras.Model, epoch: int) -> None:
+    model._initial_epoch = epoch

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 
 from tf_mixed import scopes, world
-from tf_mixed.compat import patches
+from tf_mixed.compat import keras_models, patches
 from tf_mixed.files import extras
 
 
@@ -84,6 +84,7 @@ def _restoring(load: Callable[[Any], None]) -> Callable[[Any], None]:
         with scopes.assigned(extras.BACKUP, found := dict[str, int]()):
             load(callback)
         if found:  # Keras would also take a backup within this epoch for one of the first
-            callback.model._initial_epoch = callback._current_epoch = found["epoch"]  # noqa: SLF001
+            keras_models.set_restored_epoch(callback.model, found["epoch"])
+            callback._current_epoch = found["epoch"]  # noqa: SLF001
 
     return restore

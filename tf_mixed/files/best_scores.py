@@ -15,6 +15,7 @@ import keras
 import tensorflow as tf
 from keras.callbacks import BackupAndRestore, CallbackList, ModelCheckpoint
 
+from tf_mixed.compat import keras_models
 from tf_mixed.files import atomic
 from tf_mixed.fit import hooks
 
@@ -31,7 +32,7 @@ class _Keeper(hooks.OneRunCallback):
     def on_train_begin(self, logs: Any = None) -> None:
         target = str(self._checkpoint.filepath)
         has_model = "{" in target or tf.io.gfile.exists(target)
-        is_resumed = self._trained._initial_epoch  # noqa: SLF001
+        is_resumed = keras_models.restored_epoch(self._trained)
         if is_resumed and has_model and tf.io.gfile.exists(self._path):
             with tf.io.gfile.GFile(self._path) as file:
                 self._best = self._checkpoint.best = json.load(file)

@@ -13,7 +13,7 @@ import keras
 from keras.callbacks import BackupAndRestore, CallbackList, ModelCheckpoint
 
 from tf_mixed.autocasting import api, arguments
-from tf_mixed.compat import keras_layers, keras_optimizers
+from tf_mixed.compat import keras_layers, keras_models, keras_optimizers
 from tf_mixed.horovod.team import Team
 
 LOADED = weakref.WeakSet[keras.Model]()  # by `hvd.load_model`
@@ -40,7 +40,7 @@ def follow(model: keras.Model, team: Team, root: int | None) -> None:
     Without a root in this team, the epoch is the first rank's.
     """
     members = list(filter(has_settable_rate, keras_optimizers.members_in(model)))
-    own = (restored_epoch(model), [float(member.learning_rate) for member in members])
+    own = (keras_models.restored_epoch(model), [float(member.learning_rate) for member in members])
     starts = team.gather(own, "start")
     epoch, rates = starts[root] if root in starts else (starts[team.ranks[0]][0], [])
     restored = [rank for rank, (theirs, _) in starts.items() if theirs]
@@ -52,7 +52,7 @@ def follow(model: keras.Model, team: Team, root: int | None) -> None:
             f"to rank {root}."
         )
     if epoch:
-        set_restored_epoch(model, epoch)
+        keras_models.set_restored_epoch(model, epoch)
     for member, rate in zip(members, rates, strict=False):
         if float(member.learning_rate) != rate:
             member.learning_rate = rate
@@ -120,13 +120,3 @@ def _is_shared_with_earlier_rank(path: str, ranks: list[int], team: Team) -> boo
 def has_settable_rate(optimizer: keras.Optimizer) -> bool:
     """False if a schedule or a function gives its learning rate."""
     return not any(map(callable, keras_optimizers.rate_sources(optimizer)))
-
-
-def restored_epoch(model: keras.Model) -> int | None:
-    """Where `BackupAndRestore` has `fit` begin."""
-    epoch: int | None = model._initial_epoch  # noqa: SLF001
-    return epoch
-
-
-def set_restored_epoch(model: keras.Model, epoch: int) -> None:
-    model._initial_epoch = epoch  # noqa: SLF001
