@@ -79,5 +79,7 @@ def test_cudnn_s_op_runs_once_and_the_warning_says_what_is_true(recurrent, monke
     ops = step.graph.get_operations()
     assert [op.type for op in ops].count("CudnnRNNBackpropV3") == 1
     copied = [op.name for op in ops if op.name.endswith("_scaled") and "MatMul" in op.type]
-    owners = [name.split("/")[3].removesuffix("_1") for name in copied]
+    owners = [name.split("/")[3] for name in copied]
+    if tools.IS_OLDER_KERAS:
+        owners = [owner.removesuffix("_1") for owner in owners]
     assert owners == ["head", "before"]  # their kernels' gradients

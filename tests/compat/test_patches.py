@@ -50,7 +50,8 @@ def test_a_feature_installs_only_its_own_patches(changes, features):
 @pytest.mark.xdist_group("patches")
 def test_each_patch_of_the_table_is_in_use(changes):
     found = {target for in_process, _ in changes.values() for target in in_process}
-    assert found == targets(patches.Scope.PROCESS, set(" ".join(changes).split()))
+    features = None if "horovod" in patching.FEATURES else set(" ".join(changes).split())
+    assert found == targets(patches.Scope.PROCESS, features)
 
 
 def test_only_a_target_of_the_table_can_be_replaced():

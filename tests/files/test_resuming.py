@@ -249,11 +249,14 @@ def test_load_model_goes_on_under_autocast(weights, tmp_path):
     model.compile(tools.Adaptive(keras.optimizers.Adam(0.01)), "mse")
     fit(model, ModelCheckpoint(path := tmp_path / "model.keras"), epochs=1)
     loaded = keras.saving.load_model(path)
-    # An older Keras gives the layers of a loaded `Sequential` other paths.
+    if not tools.IS_OLDER_KERAS:  # which gives the layers of a loaded `Sequential` other paths
+        assert loaded.optimizer.layer_scales == model.optimizer.layer_scales
     assert [*loaded.optimizer.layer_scales.values()] == [*model.optimizer.layer_scales.values()]
     assert_alike(fit(loaded, epochs=1), fit(model, epochs=1))
     summaries = [tf_mixed.autocast_summary(x).replace("sequential/", "") for x in (loaded, model)]
     assert summaries[0].split() == summaries[1].split()
+    if not tools.IS_OLDER_KERAS:
+        assert tf_mixed.autocast_summary(loaded) == tf_mixed.autocast_summary(model)
     assert "is off" in tf_mixed.autocast_summary(keras.saving.load_model(path, compile=False))
     (plain := built(weights, cast=lambda m: m)).compile(tools.Adaptive(OPTIMIZERS["adam"]()), "mse")
     plain.load_weights(path)

@@ -13,6 +13,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+from packaging.version import Version
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
 
@@ -27,6 +28,7 @@ from benchmarks.common.measuring import (  # noqa: F401  (tests take them from h
     worst_error,
 )
 
+IS_OLDER_KERAS = Version(keras.__version__) < Version("3.16")  # as in `make colab-test`
 ROOT = Path(__file__).parents[2]
 _PYTHON_PATH = f"{ROOT}{os.pathsep}{ROOT}/tests/helpers/startup"
 Dynamic = tf_mixed.DynamicLossScaleOptimizer

@@ -243,9 +243,12 @@ def test_a_layer_of_one_s_own_with_experts(equation):
 def test_files_open_without_autocast(tmp_path):
     model, exact = pair()
     model.save_weights(path := tmp_path / "model.weights.h5")
+    in_float32 = 1e-4 if tools.IS_OLDER_KERAS else 1e-5
     for dtype in ("float32", "float16"):
         (plain := hub.task(dtype)).load_weights(path)
-        assert tools.worst_error([plain(X)], [exact(X)]) < (1e-4 if dtype == "float32" else 0.01)
+        assert tools.worst_error([plain(X)], [exact(X)]) < (
+            in_float32 if dtype == "float32" else 0.01
+        )
     model.export(tmp_path / "export", verbose=False)
     loaded = tf.saved_model.load(tmp_path / "export")
     assert tools.worst_error([loaded.serve(X)], [exact(X)]) < 0.005

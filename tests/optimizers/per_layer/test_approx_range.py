@@ -62,7 +62,7 @@ def test_a_whole_backward_pass_chooses_the_scales_that_numpy_does():
         b = 2 ** np.floor(np.log2(paper_factor(g, kernel, scale)))
         g, scale = (b * g) @ kernel.T * y * (1 - y), scale * b
         expected[below.name] = scale
-    assert optimizer.layer_scales == pytest.approx(expected)
+    assert optimizer.layer_scales == (pytest.approx(expected) if tools.IS_OLDER_KERAS else expected)
     assert len(set(expected.values())) > 3
 
 

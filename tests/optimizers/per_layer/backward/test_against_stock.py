@@ -11,7 +11,6 @@ from benchmarks.zoo import hard_models, models
 from tests.helpers import marks, random_models, tools
 from tf_mixed.optimizers.per_layer.backward import observe
 
-# Those in which a compiler's reordering, or the way XLA's sites measure, can matter.
 # Rounding in the forward pass, which no scale changes, puts these over 1%.
 ROUNDED = ["tiny rows", "farther outlier"]
 
